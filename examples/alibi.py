@@ -5,7 +5,7 @@ from tinygrad_gpt.models import GPT2, GPT2Config
 
 
 class ALiBi(nn.Module):
-    cache_safe = replayable = True
+    cache_safe = True
 
     def __init__(self, num_heads: int) -> None:
         self.slopes = 2.0 ** (-8 * arange(1.0, num_heads + 1) / num_heads)  # the first head is the most short-sighted

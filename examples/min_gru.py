@@ -14,7 +14,7 @@ def keep_and_add(gate: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]:
 class MinGRU(nn.Module):
     """h[t] = (1 - z[t]) * h[t-1] + z[t] * candidate[t]"""
 
-    cache_safe = replayable = True
+    cache_safe = True
 
     def __init__(self, width: int) -> None:
         self.gate, self.candidate, self.out_proj = (nn.Linear(width, width) for _ in range(3))

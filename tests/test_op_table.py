@@ -22,12 +22,11 @@ from tests.op_table import (
     value_and_gradients,
 )
 from tinygrad_gpt import fused, gradcheck, op, profile, reference
-from tinygrad_gpt.tensor import calling
+from tinygrad_gpt.kernels.dispatch import plan_of
 
-HAND_WRITTEN = {name for name, found in all_ops().items() if found.modules} - {"dot_products"}  # that one on a GPU
-GENERATED = {
-    name for name, found in all_ops().items() if found.is_fusible or (isinstance(found, fused) and not found.modules)
-}
+PLANS = {name: plan_of(found) for name, found in all_ops().items()}
+HAND_WRITTEN = {name for name, plan in PLANS.items() if plan.modules} - {"dot_products"}  # that one on a GPU
+GENERATED = {name for name, plan in PLANS.items() if plan.is_fusible or (isinstance(plan.op, fused) and not plan.modules)}
 WITH_KERNELS = [row for row in TABLE if row.op in HAND_WRITTEN | GENERATED and row.op not in ("cast", "random_bits")]
 
 
@@ -84,8 +83,9 @@ def test_a_retained_graph_gives_the_same_gradients_again(row, data):
 
 @pytest.mark.parametrize("row", WITH_KERNELS, ids=str)
 def test_kernels_match_their_definitions(row, monkeypatch):
-    monkeypatch.setattr(calling, "LARGE", 64)  # smaller inputs too
-    monkeypatch.setattr(all_ops()[row.op], "min_size", 1)
+    for plan in PLANS.values():
+        if plan.is_fusible or plan.modules:  # smaller inputs too
+            monkeypatch.setattr(plan, "least_size", 1 if plan.op.name == row.op else min(plan.least_size, 64))
     implementations = set()
 
     @settings(max_examples=settings().max_examples * (3 if row.op in HAND_WRITTEN else 1))

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 from tinygrad_gpt import Tensor, backend, capture, manual_seed, no_grad, optim, reference
-from tinygrad_gpt.kernels import KernelWarning, cuda
+from tinygrad_gpt import KernelWarning, cuda
 from tinygrad_gpt.kernels.cuda.ops.first_use import CHECKS
 from tinygrad_gpt.kernels.generator.program import writer_for
 from tinygrad_gpt.models import GPT2, Llama

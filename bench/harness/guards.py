@@ -4,21 +4,19 @@ from collections.abc import Callable
 from unittest import mock
 
 from tinygrad_gpt import profile
-from tinygrad_gpt.replay.recording import Recording
+from tinygrad_gpt.kernels.capture.recording import Recording
 
 # Views, and the few small ops that turn positions into angles or add them to one row.
-MAY_RUN_AS_DEFINED = {"reshape", "swapaxes", "index", "maximum", "add", "multiply", "cast", "sin", "cos"}
+MAY_RUN_AS_DEFINED = {"reshape", "swapaxes", "index", "split_at", "maximum", "add", "multiply", "cast", "sin", "cos"}
 BY_HAND = {
     "linear",
     "rounded_int8_linear",
     "attend",
-    "attend_cached",
-    "self_attention",
     "rotary",
     "softmax_cross_entropy",
     "fused_linear_cross_entropy",
 }
-ONLY_ON_A_GPU = {"attend", "self_attention", "split_at", "concat", "compare"}  # without cuDNN, attention is a formula
+ONLY_ON_A_GPU = {"attend", "concat", "compare", "transfer"}  # without cuDNN, attention is a formula
 
 
 def require_kernels(work: Callable[[], object], device: str) -> None:
@@ -35,7 +33,7 @@ def require_kernels(work: Callable[[], object], device: str) -> None:
 
 
 def require_replay(work: Callable[[], object], least: int) -> None:
-    with mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as replay:
+    with mock.patch.object(Recording, "run", autospec=True, side_effect=Recording.run) as replay:
         work()
     if replay.call_count < least:
         raise RuntimeError(f"{replay.call_count} steps were replayed, where {least} should have been")

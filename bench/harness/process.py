@@ -49,6 +49,6 @@ def run_python(*arguments: object, variables: dict[str, str] | None = None, echo
 
 def forbid_fallbacks() -> None:
     """In this process."""
-    from tinygrad_gpt.kernels import KernelWarning
+    from tinygrad_gpt import KernelWarning
 
     warnings.simplefilter("error", KernelWarning)

@@ -7,7 +7,7 @@ import pytest
 from tests.models.families import KINDS, some_ids, tiny
 from tinygrad_gpt import Tensor, nn, op, optim, profile, randn
 from tinygrad_gpt.analysis import detect_nan, draw_graph, trace
-from tinygrad_gpt.kernels.profiling import timed
+from tinygrad_gpt.backend.profiling import watched
 from tinygrad_gpt.nn import functional as F
 
 
@@ -16,7 +16,7 @@ def test_a_trace_has_every_activation_and_the_maps_that_made_them(kind):
     model, ids = tiny(kind, dropout=0.5).train(), some_ids(2, 6)
     traced = trace(model, ids)
     assert model.training and all(module.is_stock(type(module)) for module in model.modules())
-    np.testing.assert_allclose(traced.output, model.eval()(ids), atol=1e-4)
+    np.testing.assert_allclose(traced.output, model.eval()(ids).numpy(), atol=1e-4)
     assert {"token_embedding", "blocks.0.feed_forward.up", "blocks.1", "head"} <= traced.activations.keys()
     assert list(traced.attention) == ["blocks.0.attention", "blocks.1.attention"]
     for name, weights in traced.attention.items():
@@ -26,7 +26,7 @@ def test_a_trace_has_every_activation_and_the_maps_that_made_them(kind):
         values = values.numpy().reshape(2, 6, kv_heads, size).repeat(weights.shape[1] // kv_heads, axis=2)
         mixed = np.einsum("bhqk,bkhs->bqhs", weights.numpy(), values).reshape(2, 6, -1)
         out_proj = dict(model.named_modules())[name].out_proj
-        np.testing.assert_allclose(out_proj(Tensor(mixed)), traced.activations[name], atol=1e-4)
+        np.testing.assert_allclose(out_proj(Tensor(mixed)).numpy(), traced.activations[name], atol=1e-4)
 
 
 def test_maps_follow_a_mask_and_a_cache():
@@ -64,7 +64,7 @@ def test_nothing_is_left_on_after_a_failure():
     model = tiny()
     with pytest.raises(ValueError, match="out of range"), detect_nan():
         trace(model, [99])
-    assert timed("add", None, print) is print and model.head.is_stock(nn.Linear)
+    assert watched("add", "definition", print) is print and model.head.is_stock(nn.Linear)
 
 
 def test_the_first_op_to_give_a_nan_is_named_with_its_module():
@@ -126,7 +126,7 @@ def test_a_drawing_shows_each_value_with_its_gradient():
 
 def test_a_drawing_names_parameters_and_keeps_its_boxes_apart(tmp_path):
     layer = nn.Linear(3, 2)
-    figure = draw_graph(lambda layer, x: sum(F.gelu(layer(x)).split(2)).sum() * 2, layer=layer, x=[1.0, 2.0, 3.0])
+    figure = draw_graph(lambda layer, x: sum(F.gelu(layer(x)).split(2, axis=0)).sum() * 2, layer=layer, x=[1.0, 2.0, 3.0])
     assert {"layer.weight", "layer.bias", "linear", "gelu", "constant"} <= set(lines_of(figure))
     assert "erf" not in lines_of(figure) and layer.weight.grad is None
     boxes = [patch.get_bbox() for patch in figure.axes[0].patches if hasattr(patch, "get_bbox")]

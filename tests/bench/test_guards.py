@@ -1,10 +1,12 @@
 """A benchmark must fail, and not report a slow path as ours."""
 
+import itertools
+
 import pytest
 
 from bench.harness.cases import Case
 from bench.sides import ours
-from tinygrad_gpt import nn
+from tinygrad_gpt import Tensor, nn
 from tinygrad_gpt.nn import functional as F
 
 TRAINING = Case("", "train", (), "mini", 1, 8, captured=True)
@@ -28,6 +30,7 @@ def test_a_kernel_that_accepts_nothing(case, monkeypatch):
 @pytest.mark.filterwarnings("ignore:capture cannot replay", "ignore:generation reads the whole window")
 @pytest.mark.parametrize("case", [TRAINING, DECODING])
 def test_a_lost_replay(case, monkeypatch):
-    monkeypatch.setattr(nn.GELU, "forward", lambda self, x: F.gelu(x))
+    sizes = itertools.count(1)
+    monkeypatch.setattr(nn.GELU, "forward", lambda self, x: F.gelu(x + Tensor([0.0] * next(sizes))[0]))
     with pytest.raises(RuntimeError, match="0 steps were replayed"):
         ours.prepare(case, "ours", "cpu")

@@ -3,9 +3,9 @@ import warnings
 import pytest
 
 from bench.harness.process import forbid_fallbacks, run_python
-from tinygrad_gpt.kernels import KernelWarning
+from tinygrad_gpt import KernelWarning
 
-FALL_BACK = "import warnings; from tinygrad_gpt.kernels import KernelWarning; warnings.warn('slow', KernelWarning)"
+FALL_BACK = "import warnings; from tinygrad_gpt import KernelWarning; warnings.warn('slow', KernelWarning)"
 
 
 @pytest.mark.parametrize("echo", [False, True])

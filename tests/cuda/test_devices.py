@@ -11,11 +11,9 @@ import tinygrad_gpt as tg
 from tests.cuda import stand_in
 from tests.cuda.models import batch, built
 from tests.op_table import assert_close
-from tinygrad_gpt import Tensor, backend, nn, optim, profile
+from tinygrad_gpt import KernelWarning, Tensor, backend, nn, optim, profile
 from tinygrad_gpt.backend import DeviceError, choose_device, gpu
-from tinygrad_gpt.kernels import KernelWarning
 from tinygrad_gpt.nn import functional as F
-from tinygrad_gpt.nn.functional.attention import self_attention
 
 
 @contextlib.contextmanager
@@ -153,7 +151,7 @@ def test_without_cublaslt_cupy_multiplies(cupy, monkeypatch, dtype):
 def test_without_flash_falls_back(cupy, monkeypatch, fault):
     from tinygrad_gpt.kernels.cuda import flash
 
-    qkv, options = tg.randn(1, 64, 48), {"num_heads": 2, "is_causal": True, "p": 0.0, "seed": None, "cache": None}
+    qkv = tg.randn(3, 1, 2, 64, 8)
     monkeypatch.setattr(flash, "plan_for", flash.plan_for.__wrapped__)
     if fault == "declined":
         monkeypatch.setattr(flash, "Plan", raising(RuntimeError("not supported")))
@@ -161,8 +159,8 @@ def test_without_flash_falls_back(cupy, monkeypatch, fault):
         monkeypatch.setattr(flash, "library", flash.library.__wrapped__)
         monkeypatch.setitem(sys.modules, "cudnn", None)
     with pytest.warns(KernelWarning, match=f"cuDNN {fault}"):
-        y = self_attention(qkv.to("cuda", "bfloat16"), None, **options)
-    assert_close(y.numpy(), self_attention(qkv, None, **options).numpy(), 2e-2)
+        y = F.scaled_dot_product_attention(*qkv.to("cuda", "bfloat16"), is_causal=True)
+    assert_close(y.numpy(), F.scaled_dot_product_attention(*qkv, is_causal=True).numpy(), 2e-2)
 
 
 def test_nccl_gets_the_arrays_address_and_type(card, cupy, monkeypatch):

@@ -12,8 +12,7 @@ from tests.cuda.real_libraries import ROOT
 from tests.cuda.stand_in import cudnn
 from tests.op_table import assert_close
 from tests.training import tiny
-from tinygrad_gpt import Tensor, profile
-from tinygrad_gpt.kernels import KernelWarning
+from tinygrad_gpt import KernelWarning, Tensor, profile
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.training.loop.step import Stepper
 
@@ -111,7 +110,7 @@ def test_a_run_says_once_why_it_is_slower(tmp_path, capsys):
     recipe = tiny.Recipe().replace(settings | {"train.dtype": "float32"}, steps=4)
     train(model, tmp_path / "text.txt", recipe, out=tmp_path / "run", device="cuda")
     said = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Slower")]
-    assert len(said) == 2 and "this is float32" in said[0] and "from Python, as its LayerNorm has a hook" in said[1]
+    assert len(said) == 1 and "this is float32" in said[0]
 
 
 def test_a_head_of_odd_width_is_padded_for_the_tensor_cores(monkeypatch):

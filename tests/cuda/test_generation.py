@@ -8,14 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.cuda.models import FAMILIES, built
-from tinygrad_gpt import Tensor, profile
+from tinygrad_gpt import KernelWarning, Tensor, profile
 from tinygrad_gpt.backend import as_dtype, to_numpy
-from tinygrad_gpt.backend.graphs import Graphs
-from tinygrad_gpt.backend.replaying import kept_recordings
 from tinygrad_gpt.generation import Sampler
-from tinygrad_gpt.generation.replay import rules_of, sample_next
 from tinygrad_gpt.generation.sampling import log_probability
-from tinygrad_gpt.kernels import KernelWarning
+from tinygrad_gpt.kernels.cuda.graphs import Graph
+from tinygrad_gpt.kernels.decoding import kept_steps, rules_of, sample_next
 from tinygrad_gpt.models import GPT2
 from tinygrad_gpt.text import load_tokenizer
 
@@ -66,16 +64,16 @@ def test_a_bfloat16_model_replays_one_graph_and_seldom_waits(card, family, quant
         and card.launched["few_rows_int8" if quantized else "few_rows"]
         and not card.launched["cublas"]
     )
-    assert waits[1] - waits[0] == 2  # for 16 tokens: they, and whether any id was bad
+    assert waits[1] - waits[0] == 1  # for 16 tokens
 
 
 def test_int8_gives_the_cpus_tokens():
     assert_same(*(built("gpt2", x).quantize().generate(PROMPTS, 9, seed=0, details=True) for x in ("cuda", "cpu")))
 
 
-def test_a_model_that_reads_from_the_gpu_is_not_replayed():
+def test_a_model_that_reads_from_the_gpu():
     class Curious(GPT2):
-        replayable = cache_safe = True
+        cache_safe = True
 
         def features(self, ids, positions, mask, cache):
             return super().features(ids, positions, mask, cache) * (1 + positions.max().item())
@@ -87,14 +85,10 @@ def test_a_model_that_reads_from_the_gpu_is_not_replayed():
 
 @pytest.mark.parametrize("fault", ["raises", "is wrong"])
 def test_a_graph_that_fails_gives_a_warning_and_plain_steps(fault, card, monkeypatch):
-    def end(graphs):
-        real_end(graphs)
-        return (lambda: None) if fault == "is wrong" else 1 / 0
-
-    real_end = Graphs.end
-    monkeypatch.setattr(Graphs, "end", end)
+    monkeypatch.setattr(Graph, "launch", (lambda _: None) if fault == "is wrong" else Graph.launch)
+    monkeypatch.setattr(Graph, "__enter__", (lambda _: 1 / 0) if fault == "raises" else Graph.__enter__)
     expected = built("gpt2", "cpu", num_layers=1).generate([1], 10, seed=0)
-    with pytest.warns(KernelWarning, match="could not be recorded as a CUDA graph"):
+    with pytest.warns(KernelWarning, match="as a CUDA graph"):
         assert built("gpt2", "cuda", num_layers=1).generate([1], 10, seed=0) == expected
 
 
@@ -147,7 +141,7 @@ def test_a_kept_recording_serves_one_call_at_a_time_and_dies_with_its_model():
     for model in (on_gpu, on_cpu):
         model.blocks[0].attention_norm.eps = 10.0
     assert on_gpu.generate([1], 9, seed=0) == on_cpu.generate([1], 9, seed=0)
-    watchers = weakref.ref(on_gpu), weakref.ref(kept_recordings[on_gpu])
+    watchers = weakref.ref(on_gpu), weakref.ref(kept_steps[on_gpu])
     del on_gpu, first, second
     assert [watcher() for watcher in watchers] == [None, None]
 

@@ -14,13 +14,13 @@ from tests.op_table import TABLE, Draw, all_ops, as_tensors, as_tuple, assert_cl
 from tinygrad_gpt import Tensor, fused, profile, reference
 from tinygrad_gpt.backend import as_dtype, is_float, tf32
 from tinygrad_gpt.kernels import cuda
-from tinygrad_gpt.kernels.dispatch import Dispatcher
+from tinygrad_gpt.kernels.dispatch import MODULES
 from tinygrad_gpt.nn import functional as F
+from tinygrad_gpt.tensor.operation import op
 
 CUDA_MODULES = {path.stem for path in Path(cuda.__file__).parent.glob("ops/*.py")}
-KERNEL_NAMES = {name for name, op in all_ops().items() if CUDA_MODULES & set(op.modules)}
-FORMULAS = {name for name, op in all_ops().items() if isinstance(op, fused) and not op.modules}
-ONLY_ON_THE_CPU = {"attend_relative", "attend_relative_cached"}  # on a GPU they build the mask and call `attend`
+KERNEL_NAMES = {name for name, op in all_ops().items() if CUDA_MODULES & set(MODULES.get(name, ()))}
+FORMULAS = {name for name, op in all_ops().items() if isinstance(op, fused) and name not in MODULES}
 BFLOAT16 = as_dtype("bfloat16")
 pytestmark = pytest.mark.usefixtures("cupy")
 
@@ -67,9 +67,9 @@ def test_kernels_match_their_definitions_across_tiles(row, dtype, monkeypatch):
         row, dtype, large=True, examples=settings().max_examples // (4 if row.op in FORMULAS else 1)
     )
     # These have no kernel of their own for training on such shapes: their definitions are products and a formula.
-    if row.op in FORMULAS or row.op in {"attend", *ONLY_ON_THE_CPU}:
+    if row.op in FORMULAS or (row.op == "attend" and row.variant != "cached-inference"):
         assert "generated cuda kernel" in implementations
-    elif row.has_kernel and not (row.op in ("attend_cached", "self_attention") and row.differentiable):
+    elif row.has_kernel:
         assert ("cuda kernel" in implementations) != (row.op == "dot_products" and dtype == np.float32)
 
 
@@ -100,8 +100,8 @@ def test_every_definition_keeps_bfloat16(row, device, data):
 def test_every_kernel_is_checked_on_first_use_and_every_cu_kernel_is_launched():
     names = [module.name for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
     modules = list(map(importlib.import_module, names))
-    ops = {x.name: x for module in modules for x in vars(module).values() if isinstance(x, Dispatcher)}
-    assert KERNEL_NAMES - {name for name, op in ops.items() if op.kernels["cuda"]} == ONLY_ON_THE_CPU
+    ops = {x.name: x for module in modules for x in vars(module).values() if isinstance(x, op)}
+    assert KERNEL_NAMES <= {name for name, op in ops.items() if op.kernels["cuda"]}
     assert {kernel.run for op in ops.values() for kernel in op.kernels["cuda"]} == set(cuda.ops.first_use.CHECKS)
     launched = {
         (x.file, x.name) for module in modules for x in vars(module).values() if type(x) is cuda.launch.Launcher

@@ -5,7 +5,7 @@ import pytest
 
 from tests.cuda.stand_in.emulator import KernelFault
 from tinygrad_gpt.backend import as_dtype
-from tinygrad_gpt.backend.graphs import Graphs
+from tinygrad_gpt.kernels.cuda.graphs import Graph, Graphs
 
 ROW_SUMS = """
 KERNEL row_sums(const real* x, float* out, int width) {
@@ -38,13 +38,9 @@ def sums_are_right(cupy, code, width=np.int32):
 
 
 def recorded(function):
-    graphs = Graphs()
-    graphs.begin()
-    try:
+    with (graph := Graph(Graphs(), room=0)):
         result = function()
-    finally:
-        launch = graphs.end()
-    return result, launch
+    return result, graph.launch
 
 
 def test_the_sound_kernel_passes(card, cupy):

@@ -10,7 +10,6 @@ import tinygrad_gpt as tg
 from tests.op_table import assert_close
 from tinygrad_gpt import Tensor, fused, nn, no_grad, op, profile, reference
 from tinygrad_gpt.nn import functional as F
-from tinygrad_gpt.tensor import elementwise
 
 
 def both_ways(make, calls=3):
@@ -48,7 +47,7 @@ def test_a_branch_on_a_value():
 
 def test_ops_outside_the_scope_simply_run():
     def function(x):
-        first, second = (x * 2).split(2, -1)
+        first, second = (x * 2).split(2, axis=-1)
         h = (first.sigmoid() * second) @ x[:, :10].T.tanh()
         return h.sum(0).exp().log() + (h * h).sum(-1) + h[2].cumsum()
 
@@ -107,9 +106,8 @@ def test_a_users_op_runs_its_python_each_time():
 
 
 def test_a_users_kernel_for_a_primitive_is_used_inside_a_formula(monkeypatch):
-    monkeypatch.setattr(elementwise.tanh, "kernels", {"cpu": [], "cuda": []})
-    monkeypatch.setattr(elementwise.tanh, "min_size", elementwise.tanh.min_size)
-    elementwise.tanh.kernel("cpu")(lambda x: (x * 0 + 7, lambda grad: grad))
+    monkeypatch.setattr(tg.tanh, "kernels", {"cpu": [], "cuda": []})
+    tg.tanh.kernel("cpu")(lambda x: (x * 0 + 7, lambda grad: grad))
     assert fused(lambda x: (x + 1).tanh() * 2)(tg.zeros(100))[0].item() == 14
 
 

@@ -11,9 +11,9 @@ from tests.models.families import some_ids, tiny
 from tests.op_table import assert_close
 from tinygrad_gpt import concatenate, nn, no_grad, stack
 from tinygrad_gpt.generation import CacheWarning
+from tinygrad_gpt.kernels.capture.recording import Recording
 from tinygrad_gpt.models import GPT2
 from tinygrad_gpt.nn import functional as F
-from tinygrad_gpt.replay.recording import Recording
 
 pytestmark = pytest.mark.filterwarnings("error::tinygrad_gpt.generation.CacheWarning")
 PROMPTS = [[1, 2, 3], [4], [1, 2, 3], [5, 6, 7, 8, 9, 1, 2, 3, 4, 5]]
@@ -56,7 +56,7 @@ class ShiftedLogits(GPT2):
 
 
 class ShortConvolution(nn.Module):
-    cache_safe = replayable = True
+    cache_safe = True
 
     def __init__(self):
         self.history = nn.History(3)
@@ -67,7 +67,7 @@ class ShortConvolution(nn.Module):
 
 
 class Recurrence(nn.Module):
-    cache_safe = replayable = True
+    cache_safe = True
 
     def __init__(self):
         self.history = nn.History()

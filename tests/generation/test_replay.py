@@ -1,20 +1,26 @@
-"""Decoding from a recording gives the bits of decoding in Python, and stands aside where it could not."""
+"""Captured decoding gives the bits of plain decoding, and skips no Python but the library's own."""
+
+import functools
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tests.models.families import KINDS, tiny
-from tinygrad_gpt import Tensor, manual_seed, nn, profile
+from tinygrad_gpt import Tensor, manual_seed, nn, no_grad, profile
+from tinygrad_gpt.generation import Sampler
+from tinygrad_gpt.kernels.capture.recording import Recording
+from tinygrad_gpt.kernels.untouched import Untouched
 from tinygrad_gpt.models import GPT2
-from tinygrad_gpt.replay.recording import Recording
+from tinygrad_gpt.nn import functional as F
 
 PROMPTS = [[1, 2], [3], [4, 5, 6, 7]]
 
 
 @pytest.fixture
 def replays(monkeypatch):
-    seen, replay = [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda *call: seen.append(1) or replay(*call))
+    seen, replay = [], Recording.run
+    monkeypatch.setattr(Recording, "run", lambda *call: seen.append(1) or replay(*call))
     return seen
 
 
@@ -34,9 +40,9 @@ def test_every_stock_model(kind, change, replays):
     assert len(replays) > 10
 
 
-def test_no_replay_without_the_attention_kernel(replays):
+def test_without_the_attention_kernel():
     replayed, plain = replayed_and_plain(tiny().to("float64"))
-    assert ([row.ids for row in replayed], replays) == ([row.ids for row in plain], [])
+    assert [row.ids for row in replayed] == [row.ids for row in plain]
 
 
 def test_a_users_layer_runs_in_python_every_time(replays):
@@ -49,7 +55,7 @@ def test_a_users_layer_runs_in_python_every_time(replays):
     model = tiny()
     model.blocks[0].feed_forward.activation = Raw()
     replayed, plain = replayed_and_plain(model)
-    assert (replayed, replays) == (plain, [])
+    assert replayed == plain and len(replays) > 10
 
 
 class Same(GPT2):
@@ -67,14 +73,31 @@ class Doubled(GPT2):
         return super().features(*inputs) * 2
 
 
-class OptedIn(Doubled):
-    replayable = True
+@pytest.mark.parametrize(("kind", "is_untouched"), [(GPT2, True), (Same, False), (Doubled, False)])
+def test_a_subclass_is_replayed_too_but_with_its_python(kind, is_untouched, replays):
+    replayed, plain = replayed_and_plain(model := kind.from_preset("mini", num_layers=1))
+    assert replayed == plain and len(replays) > 10 and bool(Untouched.of(model)) == is_untouched
 
 
-@pytest.mark.parametrize(("kind", "is_replayed"), [(Same, True), (Doubled, False), (OptedIn, True)])
-def test_a_subclass_is_replayed_unless_it_computes_and_has_not_opted_in(kind, is_replayed, replays):
-    replayed, plain = replayed_and_plain(kind.from_preset("mini", num_layers=1))
-    assert (replayed, len(replays) > 10) == (plain, is_replayed)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_stock_model_is_untouched_and_stays_so(kind):
+    untouched = Untouched.of(model := tiny(kind), model.new_cache(), Sampler())
+    model.generate([1], 10)
+    assert untouched.is_current()
+
+
+@pytest.mark.filterwarnings("ignore:generation reads the whole window")
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("wrap", [lambda spy: spy, lambda spy: mock.Mock(side_effect=spy), no_grad(), functools.partial])
+@pytest.mark.parametrize("patched", [(F, "gelu"), (F.gelu, "definition"), (F.attention, "attend"), (F.layers, "as_ids")])
+def test_a_patched_function_is_called_for_every_token(patched, wrap, device, monkeypatch, request):
+    if device == "cuda":
+        request.getfixturevalue("cupy")
+    model, calls, original = tiny(num_layers=1).to(device), [], getattr(*patched)
+    model.generate([1], 12, stop_tokens=())
+    monkeypatch.setattr(*patched, wrap(lambda *inputs, **options: calls.append(1) or original(*inputs, **options)))
+    model.generate([1], 12, stop_tokens=())
+    assert len(calls) >= 12
 
 
 def rebind(model):

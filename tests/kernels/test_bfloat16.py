@@ -64,8 +64,8 @@ def test_adam_keeps_small_steps_in_its_masters_and_sees_a_weight_that_was_change
         weight, master = train()
     with reference():
         _, expected = train()
-    routines = ("adam_update", "global_norm", "scale_all")
-    assert {(x.name, x.implementation) for x in ran.rows if x.name in routines} == {(x, "cpu kernel") for x in routines}
+    ways = {"adam_update": "generated cpu kernel", "global_norm": "cpu kernel", "scale_all": "cpu kernel"}
+    assert {(x.name, x.implementation) for x in ran.rows if x.name in ways} == set(ways.items())
     np.testing.assert_allclose(master, expected, rtol=3e-7, atol=1e-7)
     np.testing.assert_array_equal(weight, master.astype("bfloat16").astype("f8"))
     assert np.all(weight[0] == 3) and np.any(master[0] != 3)

@@ -61,6 +61,7 @@ def test_a_model_runs_on_kernels(make):
         "index",
         "reshape",
         "swapaxes",
+        "split_at",
         "cast",
         "multiply",
         "sin",

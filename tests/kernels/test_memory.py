@@ -5,8 +5,8 @@ from hypothesis import given
 
 from tests.strategies import seeds
 from tinygrad_gpt import Tensor
-from tinygrad_gpt.backend import memory
-from tinygrad_gpt.backend.memory import CHUNK_BYTES, FLOAT32, Arena
+from tinygrad_gpt.kernels.cpu import arena as memory
+from tinygrad_gpt.kernels.cpu.arena import CHUNK_BYTES, FLOAT32, Arena
 from tinygrad_gpt.models import GPT2
 
 

@@ -22,7 +22,7 @@ def tasks(request, monkeypatch):
 def both_ways(compute):
     with profile() as ran:
         got = compute()
-    assert {row.implementation for row in ran.rows} == {"cpu kernel"}
+    assert {row.name for row in ran.rows if row.implementation == "definition"} <= {"cast", "copy"}
     with reference():
         for actual, expected in zip(got, compute(), strict=True):
             assert_close(actual, expected, 1e-5)

@@ -8,10 +8,11 @@ import pytest
 from tests.models.families import some_ids, tiny
 from tests.op_table import assert_close
 from tinygrad_gpt import Tensor, capture, concatenate, nn, no_grad, profile, randn, reference
-from tinygrad_gpt.backend import memory, wide_dtype
+from tinygrad_gpt.backend import wide_dtype
+from tinygrad_gpt.kernels.capture.recording import Recording
+from tinygrad_gpt.kernels.cpu import arena as memory
 from tinygrad_gpt.nn import functional as F
-from tinygrad_gpt.nn.functional.attention import Documents, self_attention
-from tinygrad_gpt.replay.recording import Recording
+from tinygrad_gpt.nn.functional.attention import Documents
 
 FAMILIES = ["gpt2", "llama"]
 
@@ -26,13 +27,13 @@ def changed(kind, **overrides):
 
 
 def implementations(ran):
-    return {row.implementation for row in ran.rows if row.name.startswith(("attend", "self_attention", "rotary"))}
+    return {row.implementation for row in ran.rows if row.name.startswith(("attend", "rotary"))}
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_cache_and_its_replay_give_what_the_whole_window_does(kind, monkeypatch):
-    model, prompts, replays, replay = changed(kind), [[1, 2, 3, 4, 5, 6, 7], [3]], [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda *call: replays.append(1) or replay(*call))
+    model, prompts, replays, replay = changed(kind), [[1, 2, 3, 4, 5, 6, 7], [3]], [], Recording.run
+    monkeypatch.setattr(Recording, "run", lambda *call: replays.append(1) or replay(*call))
     cached, plain = (model.generate(prompts, 30, seed=0, details=True, use_cache=use) for use in (True, False))
     assert len(replays) > 20
     for one, other in zip(cached, plain, strict=True):
@@ -158,7 +159,7 @@ IN_BFLOAT16 = {
         [*HEADS, (4, 199)],
     ),
     "packed": (
-        lambda x: self_attention(x, None, num_heads=2, is_causal=True, p=0, seed=None, cache=None),
+        lambda x: F.scaled_dot_product_attention(*x.reshape(2, 33, 6, 15).swapaxes(1, 2).chunk(3, 1), is_causal=True),
         [(2, 33, 90)],
     ),
     "cached": (cached_in_two_passes, HEADS),
@@ -183,6 +184,8 @@ def test_bfloat16_runs_in_the_kernels_and_is_within_two_roundings_of_float64(nam
         assert_close(narrow.numpy(), exact.numpy(), 2**-7)
 
 
-def test_assigning_a_window_says_how_to_set_one():
-    with pytest.warns(UserWarning, match=r"set_window\(3\)"):
-        nn.MultiHeadAttention(4, 2).window = 3
+def test_assigning_a_window_takes_effect():
+    layer, x = nn.MultiHeadAttention(4, 2), randn(1, 6, 4)
+    whole, layer.window = layer(x, is_causal=True), 2
+    assert_close(layer(x, is_causal=True)[:, -1].numpy(), layer(x[:, -2:], is_causal=True)[:, -1].numpy(), 1e-6)
+    assert abs(layer(x, is_causal=True) - whole).max() > 1e-3

@@ -124,7 +124,7 @@ def test_mse_loss():
 
 def test_layer_norm_over_two_axes():
     y = nn.LayerNorm((3, 4))(tg.randn(2, 3, 4))
-    assert_close(y.var((1, 2)).numpy(), [1, 1], 1e-4)
+    assert_close(y.var(axis=(1, 2)).numpy(), [1, 1], 1e-4)
 
 
 def test_rotary_scores_depend_on_distance_alone():
@@ -160,7 +160,8 @@ def test_sinusoidal_positions():
         (lambda: F.gelu(tg.ones(1), "fast"), "fast"),
         (lambda: attention(tg.ones(2, 3), tg.ones(2, 4), tg.ones(2, 4)), r"\(2, 3\).*\(2, 4\)"),
         (lambda: attention(tg.ones(4, 2, 3), tg.ones(2, 2, 3), tg.ones(2, 2, 3)), "enable_gqa"),
-        (lambda: F.cross_entropy(tg.ones(2, 5, 3), np.zeros((2, 3), int)), "last axis"),
+        (lambda: F.cross_entropy(tg.ones(2, 5, 3), np.zeros((2, 3), int)), "axis=1 as in PyTorch"),
+        (lambda: F.cross_entropy(tg.ones(2, 5, 3), np.zeros((2, 4), int)), "last axis"),
         (lambda: F.cross_entropy(tg.ones(1, 3), [3]), "target 3"),
         (lambda: F.cross_entropy(tg.ones(1, 3), [0], reduction="max"), "max"),
         (lambda: F.mse_loss(tg.ones(3, 1), tg.ones(3)), r"\(3, 1\).*\(3,\)"),

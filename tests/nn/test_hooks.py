@@ -5,7 +5,6 @@ import pytest
 
 import tinygrad_gpt as tg
 from tinygrad_gpt import nn
-from tinygrad_gpt.replay import automatic
 
 
 class Scale(nn.Module):
@@ -89,10 +88,10 @@ def test_a_backward_hook_that_returns_other_shapes_is_refused():
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-def test_a_new_hook_ends_a_recording(kind):
+def test_a_new_hook_is_called_in_every_captured_step(kind):
     model, x, calls = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), tg.ones(3, 2), []
 
-    @automatic
+    @tg.capture
     def step(x):
         model(x).sum().backward()
         model.zero_grad()

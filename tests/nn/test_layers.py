@@ -7,7 +7,7 @@ import tinygrad_gpt as tg
 from tests.op_table import assert_close
 from tinygrad_gpt import nn, optim
 from tinygrad_gpt.nn import functional as F
-from tinygrad_gpt.training.recomputation import recomputing
+from tinygrad_gpt.nn.recomputation import recomputing
 
 
 def network(momentum=0.1):

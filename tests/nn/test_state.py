@@ -42,11 +42,10 @@ def test_scaling_a_layers_weight_changes_the_very_parameter(frozen):
 
 
 @pytest.mark.parametrize("state", [nn.Parameter([1.0]), nn.Parameter([1.0], False), nn.Buffer([1.0])])
-def test_scaling_a_variable_warns_that_the_model_is_as_it_was(state):
+def test_scaling_a_variable_changes_what_it_names(state):
     x = state
-    with pytest.warns(UserWarning, match="leaves the .* as it was") as caught:
-        x *= 0.5
-    assert (state.item(), x.item()) == (1, 0.5) and caught[0].filename == __file__
+    x *= 0.5
+    assert x is state and state.item() == 0.5
 
 
 def test_a_computed_weight_is_saved_and_its_gradient_reaches_its_source():
@@ -58,13 +57,43 @@ def test_a_computed_weight_is_saved_and_its_gradient_reaches_its_source():
         optim.SGD(linear.parameters())
 
 
-def test_plain_values_in_the_place_of_a_parameter_are_trained_with_a_warning():
+def test_plain_values_in_the_place_of_a_parameter_are_trained():
     linear = nn.Linear(1, 1)
-    with pytest.warns(UserWarning, match=r"weight.assign\(values\)"):
-        linear.weight = tg.ones(1, 1)
+    linear.weight = tg.ones(1, 1)
     assert linear.parameters()[0] is linear.weight and linear.weight.requires_grad
     linear.bias = None
     assert list(linear.state_dict()) == ["weight"]
+
+
+@pytest.mark.parametrize("new", [lambda weight: weight * 0.5, lambda weight: weight.detach() * 0.5, tg.Tensor.numpy])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_weight_that_others_hold_is_not_replaced_behind_their_backs(new, is_tied):
+    linear, other = nn.Linear(1, 1), nn.Linear(1, 1)
+    if is_tied:
+        other.weight = linear.weight
+    else:
+        other = optim.SGD(linear.parameters())
+    before = linear.weight
+    with pytest.raises(ValueError, match=r"weight\.assign\(values\)"):
+        linear.weight = new(linear.weight)
+    assert linear.weight is before
+
+
+def test_an_optimizer_refuses_to_step_a_weight_that_has_been_replaced():
+    linear = nn.Linear(1, 1)
+    optimizer = optim.SGD(linear.parameters())
+    linear.weight = nn.Parameter([[1.0]])
+    linear(tg.ones(1)).backward()
+    with pytest.raises(RuntimeError, match="replaced"):
+        optimizer.step()
+
+
+def test_a_buffer_in_a_list_that_is_assigned_again_is_saved_or_refused():
+    holder = nn.Module()
+    holder.means = [nn.Buffer([1.0])]
+    assert list(holder.state_dict()) == ["means.0"]
+    holder.means[0] = holder.means[0] * 2
+    assert holder.state_dict()["means.0"].item() == 2
 
 
 def test_loading_that_is_not_strict_reports_the_names_and_still_checks_shapes():

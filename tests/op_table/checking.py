@@ -9,7 +9,7 @@ import numpy as np
 import tinygrad_gpt as tg
 from tinygrad_gpt import Tensor
 from tinygrad_gpt.backend import is_float
-from tinygrad_gpt.replay import automatic
+from tinygrad_gpt.tensor.operation import routine
 
 
 def as_tensors(inputs, requires_grad=False, device="cpu"):
@@ -56,7 +56,8 @@ def all_ops():
     packages = [importlib.import_module(f"tinygrad_gpt.{x}") for x in ("tensor", "nn", "optim", "models", "training")]
     names = [module.name for each in packages for module in pkgutil.walk_packages(each.__path__, f"{each.__name__}.")]
     values = [value for name in names for value in vars(importlib.import_module(name)).values()]
-    return {value.name: value for value in values if isinstance(value, tg.op)}
+    ops = [value for value in values if isinstance(value, tg.op) and not isinstance(value, routine)]
+    return {value.name: value for value in ops if not value.name.startswith("_")}
 
 
 def check_higher_derivatives(row, draw):
@@ -123,7 +124,7 @@ def check_replay(row, draw, device="cpu"):
             x.grad = None
         return results
 
-    captured = automatic(step)
+    captured = tg.capture(step)
     for _ in range(3):
         for at in floats:
             tensors[at].assign(tensors[at].numpy() * 0.75)

@@ -30,10 +30,14 @@ def product(d):
     return [d.array(*left), d.array(*right)], {}
 
 
+def sliced(d):
+    at = d.choice(-1, (slice(None, None, -1), None), (..., 0), (slice(1, None), slice(None, None, 2)))
+    return [d.array(d.few(4), d.few(4), d.few(4))], {"at": at}
+
+
 def indexed(d):
     x = d.array(d.few(4), d.few(4), d.few(4))
     rows, columns = (d.rng.integers(-size, size, 5) for size in x.shape[:2])
-    basic = [-1, (slice(None, None, -1), None), (..., 0), (slice(1, None), slice(None, None, 2))]
     advanced = [
         rows.tolist(),
         (rows, columns),
@@ -41,7 +45,7 @@ def indexed(d):
         d.flags(*x.shape[:2]),
         (0, d.flags(x.shape[1])),
     ]
-    return [x], {"at": d.choice(*basic, *advanced)}
+    return [x], {"at": d.choice(*advanced)}
 
 
 def joined(d):

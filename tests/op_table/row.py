@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tinygrad_gpt import Tensor
-from tinygrad_gpt.tensor.tensor import raw
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,7 @@ class Row:
     draw: Callable
     differentiable: bool = True
     variant: str = ""
-    replays: bool = True  # False if `capture` must refuse it
+    replays: bool = True  # False if `capture` has nothing in it to put off
     twice: bool = True  # False if `grad` must refuse it by name
     has_kernel: bool = True  # False if this call runs as defined, although the op has a kernel or is a formula
 
@@ -32,10 +31,10 @@ def method(name, numpy, draw, op=None):
     return Row(op or name, lambda x, **options: getattr(x, name)(**options), numpy, draw, variant=name if op else "")
 
 
-def seeded(function, **fixed):
-    """Dropout takes its seed as an array on the device."""
+def seeded(function):
+    """Dropout takes its seed as a Tensor."""
 
     def call(x, *others, seed, **options):
-        return function(x, *others, seed=raw(Tensor(seed, dtype="uint32", device=x.device)), **options, **fixed)
+        return function(x, *others, Tensor(seed, dtype="uint32", device=x.device), **options)
 
     return call

@@ -50,7 +50,8 @@ def test_the_kernels_match_the_definitions():
     with profile() as ran:
         fast = take_steps(*fresh("AdamW", {"lr": 0.1}, shapes), [1, 2, 3])
     assert {row.implementation for row in ran.rows if row.name in ("adam_update", "global_norm", "scale_all")} == {
-        "cpu kernel"
+        "cpu kernel",
+        "generated cpu kernel",
     }
     with reference():
         plain = take_steps(*fresh("AdamW", {"lr": 0.1}, shapes), [1, 2, 3])

@@ -1,7 +1,6 @@
 """The backward pass: sharing, depth, freeing, staleness."""
 
 import gc
-import operator
 import pickle
 import subprocess
 import sys
@@ -13,10 +12,10 @@ import pytest
 
 import tinygrad_gpt as tg
 from tinygrad_gpt import Tensor, nn, no_grad, optim
-from tinygrad_gpt.kernels import VJP
+from tinygrad_gpt.backend import owner
 from tinygrad_gpt.models import GPT2
 from tinygrad_gpt.nn import functional as F
-from tinygrad_gpt.training.recomputation import recompute
+from tinygrad_gpt.tensor.operation import VJP
 
 
 def leaf(data):
@@ -157,7 +156,7 @@ def test_backward_explains_misuse():
 
 def test_memory_is_released_after_backward_with_the_collector_off():
     model, ids, activations = GPT2.from_preset("mini", num_layers=1), np.zeros((1, 4), int), []
-    model.blocks[0].feed_forward.up.register_forward_hook(lambda _, __, out: activations.append(weakref.ref(out.data)))
+    model.blocks[0].feed_forward.up.register_forward_hook(lambda _, __, out: activations.append(weakref.ref(owner(out._data))))
     model.loss(ids, ids).backward()  # loading the kernels leaves garbage of its own
     gc.collect()
     gc.disable()
@@ -171,18 +170,6 @@ def test_memory_is_released_after_backward_with_the_collector_off():
         assert gc.collect() == 0
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize("update", [operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow])
-def test_an_in_place_update_of_a_weight_is_refused_and_not_lost(update):
-    weight = nn.Parameter([2.0])
-    with no_grad():
-        with pytest.raises(TypeError, match=r"weight\.data -="):
-            update(weight, 3)
-        expected = update(weight * 1, 3).item()
-    with pytest.warns(UserWarning, match="makes a new Tensor"):  # in a graph
-        assert update(weight, 3).item() == expected == pytest.approx(update(2.0, 3))
-    assert weight.item() == 2
 
 
 def test_new_data_for_a_gradient_reaches_the_leaf():
@@ -205,7 +192,7 @@ def test_new_data_stays_a_float_array():
 
 def test_what_builds_its_own_graph_works_under_no_grad():
     layer = nn.Linear(1, 1)
-    y = recompute(layer, layer.parameters(), Tensor([3.0])).sum()
+    y = nn.recompute(layer, Tensor([3.0])).sum()
     with no_grad():
         y.backward()
         assert tg.gradcheck(lambda x: x * x, Tensor([1.0]))

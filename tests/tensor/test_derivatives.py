@@ -240,7 +240,7 @@ def test_a_step_with_a_gradient_penalty_is_replayed(device, request):
 # Keeping and watching
 
 
-@pytest.mark.parametrize("make", [Tensor.exp, F.silu, lambda x: x[::-1], lambda x: x.split(1)[0]])
+@pytest.mark.parametrize("make", [Tensor.exp, F.silu, lambda x: x[::-1], lambda x: x.split(1, axis=0)[0]])
 @pytest.mark.parametrize("size", [2, 20000])
 def test_retain_grad_works_after_the_tensor_was_used_and_adds_up(make, size):
     x, plain = (tg.ones(size, requires_grad=True) for _ in range(2))
@@ -259,7 +259,7 @@ def test_retain_grad_works_after_the_tensor_was_used_and_adds_up(make, size):
     assert h.grad is None
 
 
-def test_a_value_inside_a_kernel_is_watched_at_once_or_not_at_all():
+def test_a_value_inside_a_kernel_is_watched_at_once_or_later():
     @fused
     def both(x, at_once):
         h = x * 2
@@ -267,11 +267,12 @@ def test_a_value_inside_a_kernel_is_watched_at_once_or_not_at_all():
             h.retain_grad()
         return h, h * h
 
-    h, y = both(tg.ones(100, requires_grad=True), True)
-    y.sum().backward()
-    assert h.grad.tolist() == [4] * 100
-    with pytest.raises(RuntimeError, match="right after it is made"):
-        both(tg.ones(100, requires_grad=True), False)[0].retain_grad()
+    for at_once in (True, False):
+        h, y = both(tg.ones(100, requires_grad=True), at_once)
+        if not at_once:
+            h.retain_grad()
+        y.sum().backward()
+        assert h.grad.tolist() == [4] * 100
 
 
 def test_a_hook_sees_the_whole_gradient_of_each_pass_and_may_replace_it():
@@ -302,7 +303,7 @@ def test_a_bad_hook_is_explained_and_the_leaf_keeps_what_it_had():
     assert x.grad.tolist() == [7]
 
 
-def test_a_new_hook_ends_a_replay():
+def test_a_new_hook_is_called_in_every_replay():
     layer, seen = nn.Linear(2, 2), []
 
     @capture
@@ -313,10 +314,9 @@ def test_a_new_hook_ends_a_replay():
     for _ in range(3):
         step(tg.ones(1, 2))
     layer.bias.register_hook(lambda grad: seen.append(grad.tolist()))
-    with pytest.warns(tg.KernelWarning, match="hook"):
-        for _ in range(8):
-            step(tg.ones(1, 2))
-    assert (step.replays, seen) == (1, [[1, 1]] * 8)
+    for _ in range(8):
+        step(tg.ones(1, 2))
+    assert (step.replays, seen) == (7, [[1, 1]] * 8)
 
 
 # Memory that is overwritten between the two passes

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tinygrad_gpt as tg
 from tests.strategies import seeds
 from tinygrad_gpt import Tensor, capture, fused, profile
-from tinygrad_gpt.tensor.padding import MODES
+from tinygrad_gpt.tensor.ops.padding import MODES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 SIZES = [0, 1e-40, 1e-30, 1e-8, 1e-3, 0.3, 0.5, 0.9999, 1, 1.0001, 1.5, 2.5, 7, 30, 89, 2**23 - 0.5, 1e10, 1e30, 3e38]
@@ -93,14 +93,14 @@ def test_totals_as_numpy(seed, values):
     array, axis, _ = awkward(seed, values)
     x = Tensor(array)
     for name in ("prod", "cumprod", "sort", *["argmin", "median"] * bool(array.size)):
-        assert_same(getattr(x, name)(axis), getattr(np, name)(array, axis))
+        assert_same(getattr(x, name)(axis=axis), getattr(np, name)(array, axis))
     assert_same(x.argsort(axis), np.argsort(array, axis, kind="stable"))
     assert_same(x.logcumsumexp(axis), np.logaddexp.accumulate(array, axis))
     assert_same(x.logsumexp(axis), np.logaddexp.reduce(array, axis))
     assert_same(x.cummax(axis).values, np.maximum.accumulate(array, axis))
     for order in (0, 1, 2, 3, 0.5, *[math.inf, -math.inf] * bool(array.size)):
         assert_same(x.norm(order, axis), np.linalg.norm(array, order, axis))
-    assert [part.tolist() for part in x.nonzero()] == [part.tolist() for part in array.nonzero()]
+    assert [part.tolist() for part in x.nonzero(as_tuple=True)] == [part.tolist() for part in array.nonzero()]
 
 
 CALLS = {
@@ -243,20 +243,19 @@ def test_multinomial_draws_in_proportion_and_never_a_zero(replacement):
     assert replacement or (np.sort(drawn) == [1, 3, 4]).all()
 
 
-def test_a_replay_ranks_and_draws_anew_and_refuses_a_shape_that_depends_on_values():
+def test_a_replay_ranks_and_draws_anew_and_a_shape_may_depend_on_values():
     def step(x):
         chosen = x.topk(2).indices
         return x.scatter(1, chosen, 0.0).pad(1, "reflect"), tg.one_hot(chosen, 5), x.exp().multinomial(2)
 
-    captured, ragged = capture(step), capture(lambda x: (x > 0).nonzero()[0])
-    with pytest.warns(tg.KernelWarning, match="nonzero"):
-        for seed in range(5):
-            x, results = tg.randn(3, 5), []
-            for run in (step, captured):
-                tg.manual_seed(seed)
-                results.append([part.tolist() for part in run(x)])
-            assert results[0] == results[1] and len(ragged(x)) == (x > 0).sum()
-    assert (captured.replays, ragged.replays) == (3, 0)
+    captured, ragged = capture(step), capture(lambda x: (x > 0).nonzero(as_tuple=True)[0])
+    for seed in range(5):
+        x, results = tg.randn(3, 5), []
+        for run in (step, captured):
+            tg.manual_seed(seed)
+            results.append([part.tolist() for part in run(x)])
+        assert results[0] == results[1] and len(ragged(x)) == (x > 0).sum()
+    assert captured.replays == 3
 
 
 def test_float16_does_not_overflow_in_a_count():

@@ -80,36 +80,49 @@ def test_numpy_cannot_write_to_a_tensor_nor_its_graph_to_an_array():
 
 def test_what_has_no_gradient_goes_on_working():
     x = Tensor([[2.0, 1.0], [0.0, 3.0]], requires_grad=True)
-    assert np.allclose(x, x) and np.array_equal(x, np.asarray(x)) and np.any(x) and not np.isnan(x).any()
+    assert np.allclose(x, x) and np.array_equal(x, x.numpy()) and np.any(x) and not np.isnan(x).any()
     assert (np.shape(x), np.argmax(x), np.count_nonzero(x), np.argsort(x).tolist()) == ((2, 2), 3, 3, [[1, 0], [0, 1]])
     assert type(np.zeros_like(x)) is type(np.full_like(x, 2)) is np.ndarray and np.histogram(x, 2)[0].sum() == 4
-    np.testing.assert_allclose(x, x)
-    np.testing.assert_array_equal(x, x)
+    np.testing.assert_allclose(x.detach(), x.numpy())
     np.save(io.BytesIO(), x)
+
+
+@pytest.mark.parametrize(
+    "convert", [np.array, np.asarray, lambda x: np.array([x[0], x[1]]), lambda x: np.r_[x], lambda x: np.mean([x, x], 0)]
+)
+def test_numpy_gets_no_tensor_whose_gradient_it_would_drop(convert):
+    x = Tensor([1.0, 2.0], requires_grad=True)
+    with pytest.raises(TypeError, match=r"stack\(.*x\.numpy\(\)"):
+        convert(x)
+    with tg.no_grad():
+        assert convert(x).tolist() == [1, 2]
+    assert convert(x.detach()).tolist() == [1, 2]
 
 
 def test_plotting_goes_on_working():
     figure = pytest.importorskip("matplotlib.figure").Figure()
     axes, x = figure.subplots(), tg.linspace(0, 1, 5, requires_grad=True)
     assert axes.plot(x, x * 2)[0].get_xydata()[-1].tolist() == [1, 2]
-    axes.plot([x[0], x[1]])
-    axes.scatter(x, x, c=x)
     axes.hist(x)
+    axes.boxplot(x)
+    losses = [(x * scale).sum() for scale in (2, 4)]
+    for loss in losses:
+        loss.backward()
+    assert axes.plot(losses)[0].get_xydata()[:, 1].tolist() == [5, 10] and np.mean(losses) == 7.5
+    x = x.detach()
+    axes.scatter(x, x, c=x)
     axes.bar(x, x)
     axes.errorbar(x, x, x)
     axes.fill_between(x, x, x * 2)
-    axes.boxplot(x)
     for draw in (axes.imshow, axes.pcolormesh, axes.contourf):
         draw(x.outer(x))
     figure.savefig(io.BytesIO(), format="svg")
 
 
-def test_a_transpose_that_changes_nothing_is_warned_of():
+def test_two_axes_are_exchanged_and_a_list_is_their_new_order():
     x = tg.randn(2, 3)
-    for axes in ((0, 1), (-2, -1)):
-        with pytest.warns(UserWarning, match="swapaxes") as caught:
-            assert x.transpose(*axes).shape == (2, 3)
-        assert caught[0].filename == __file__
+    assert [x.transpose(*axes).shape for axes in ((0, 1), (1, 0), (-2, -1), ())] == [(3, 2)] * 4
+    assert x.transpose((0, 1)).shape == np.transpose(x, (0, 1)).shape == (2, 3)
 
 
 PYTORCH_CALLS = """x.sum(dim=-1, keepdim=True) + x.mean(dim=(0, 1)) + x.argmax(dim=1, keepdim=True)
@@ -125,7 +138,13 @@ lib.pow(2, +x) + lib.mul(2, x) + lib.div(1, x.exp()) + x.amax(axis=1, keepdims=T
 x.new_ones(4) + x.new_tensor([1, 2, 3, 4]) + lib.tensor([[2.0]]) + lib.full_like(x, fill_value=3, dtype=None)
 lib.eye(3, 4, device=None) * lib.linspace(0, 1, steps=4) + lib.randint(1, (3, 4)) + lib.randint(2, 3, size=(4,))
 lib.einsum("bij,bkj->bik", [x, x]).ravel() + x[0, 0].dot(x[0, 1]) + lib.logical_and(x > 0, x < 1).sum()
-(~(x > 0).masked_fill(x > 1, 0)).reshape_as(x) + x.scatter(-1, x.topk(1).indices, value=1.0) + lib.mean(input=x)"""
+(~(x > 0).masked_fill(x > 1, 0)).reshape_as(x) + x.scatter(-1, x.topk(1).indices, value=1.0) + lib.mean(input=x)
+x.max(dim=1)[0] + x.min(1, keepdim=True).values[:, 0] * x.max(dim=1).indices + x.var(dim=1) + x.std(dim=1)
+x.sort(dim=1)[0] * x.sort(dim=-1, descending=True).indices + lib.min(x, -x) + lib.max(x, x * 0)
+x.split(3, dim=2)[1] + x.split([1, 3], dim=-1)[1] + x.transpose(0, 1).transpose(-3, -2)[..., :1]
+(x > 0).nonzero(as_tuple=False) + (x > 0).nonzero(as_tuple=True)[1][:, None]
+lib.meshgrid(x[0, 0], x[0, :, 0], indexing="ij")[0] + lib.meshgrid(x[0, :, 0], x[0, 0], indexing="xy")[0]
+x.clone().masked_fill_(x > 0, 0).add_(1).mul_(x).clamp_(min=0)"""
 
 
 @pytest.mark.peers
@@ -143,28 +162,24 @@ def test_a_line_of_pytorch_gives_what_pytorch_gives(code):
 @pytest.mark.parametrize(
     ("code", "ours"),
     [
-        ("x.max(dim=1)", "argmax"),
-        ("x.min(1, keepdim=True)", "argmin"),
-        ("x.sort(dim=0)", "argsort"),
-        ("x.split(1, dim=0)", "chunk"),
-        ("x.var(dim=0)", "ddof=1"),
+        *[(f"x.{name}(1)", "axis=.*dim=") for name in ("max", "min", "sort", "var", "std", "split")],
+        *[(f"tg.{name}(x, 1)", "axis=.*dim=") for name in ("max", "min", "sort", "var", "std", "split")],
+        ("x.sort()", "axis=.*dim="),
+        ("x.nonzero()", "as_tuple=True.*as_tuple=False"),
+        ("tg.meshgrid(x[0], x[1])", "xy.*ij"),
+        ("F.cross_entropy(tg.ones(2, 3, 3), x.long())", "axis=-1.*axis=1"),
         ("x.sum(axis=0, dim=0)", "twice"),
         ("x.view(tg.int32)", "astype"),
         ("x.repeat(2, 1)", "tile"),
-        ("x.masked_fill_(x > 0, 0)", "assign"),
-        ("x.max(1).values", "argmax"),
-        ("tg.min(x, x)", "minimum"),
         ("tg.zeros(size=(2,))", "by position"),
         ("tg.randint(0, 5)", "needs a shape"),
-        ("x[None].transpose(1, 2)", "swapaxes"),
-        ("x.nonzero(as_tuple=False)", "stack"),
         ("tg.as_tensor([1.0])", "Tensor"),
         ("tg.autograd", r"grad\(f\)"),
     ],
 )
 def test_a_spelling_that_could_mean_something_else_names_ours(code, ours):
     with pytest.raises((TypeError, ValueError, AttributeError), match=ours):
-        eval(code, {"x": tg.ones(2, 3), "tg": tg})
+        eval(code, {"x": tg.ones(2, 3), "tg": tg, "F": F})
 
 
 def test_to_takes_the_device_and_the_dtype_of_another_tensor(cupy):

@@ -75,12 +75,12 @@ def test_repr():
         (lambda: tg.ones(2, 3) + tg.ones(4), ValueError, r"\(2,3\) \(4,\)"),
         (lambda: tg.ones(2, 3).reshape(4), ValueError, "6"),
         (lambda: tg.ones(2, 3).sum(2), IndexError, "axis 2"),
-        (lambda: tg.ones(2, 3, 4).transpose(0, 1), ValueError, "swapaxes"),
-        (lambda: tg.ones(5).split(2), ValueError, r"\(5,\).*2 equal"),
+        (lambda: tg.ones(2, 3, 4).transpose([0, 1]), ValueError, "two axes"),
+        (lambda: tg.ones(5).split(2, axis=0), ValueError, r"\(5,\).*2 equal"),
         (lambda: tg.stack([tg.ones(2), tg.ones(3)]), ValueError, r"\(2,\), \(3,\)"),
         (lambda: tg.ones(2) + "1", TypeError, "str"),
         (lambda: tg.ones(2).item(), ValueError, r"\(2,\)"),
-        (lambda: tg.ones(2).__setitem__(0, 1), TypeError, "in-place"),
+        (lambda: tg.ones(2, requires_grad=True).__setitem__(0, 1), RuntimeError, "no_grad"),
         (lambda: Tensor([1], requires_grad=True), TypeError, "int64"),
         (lambda: Tensor([1], dtype="flaot32"), TypeError, "flaot32"),
         (lambda: Tensor("text"), TypeError, "dtype"),
@@ -110,9 +110,9 @@ def test_statistics_of_large_values_are_what_float64_gives(offset, scale, implem
     values = (offset + scale * np.random.default_rng(0).standard_normal((3, 500))).astype(np.float32)
     wide, x = values.astype(np.float64), Tensor(values, requires_grad=True)
     np.testing.assert_allclose(x.mean(-1).numpy(), wide.mean(-1), rtol=1e-6)
-    np.testing.assert_allclose(x.std(-1).numpy(), wide.std(-1), rtol=1e-6)
+    np.testing.assert_allclose(x.std(axis=-1).numpy(), wide.std(-1), rtol=1e-6)
     if scale < 1e19:
-        np.testing.assert_allclose(x.var(-1).numpy(), wide.var(-1), rtol=1e-6)
+        np.testing.assert_allclose(x.var(axis=-1).numpy(), wide.var(-1), rtol=1e-6)
     normal = F.layer_norm(x, 500)
     expected = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-5)
     np.testing.assert_allclose(normal.numpy(), expected, atol=1e-6)
@@ -148,7 +148,7 @@ def test_a_list_is_not_rounded_on_its_way_into_an_op():
 
 def test_equal_values_have_a_deviation_and_a_gradient_of_zero():
     x = Tensor([[3.0, 3.0], [1.0, 3.0]], requires_grad=True)
-    deviation = x.std(-1)
+    deviation = x.std(axis=-1)
     deviation.sum().backward()
     assert deviation.tolist() == [0, 1]
     assert x.grad.tolist() == [[0, 0], [-0.5, 0.5]]
@@ -163,5 +163,6 @@ def test_numpys_functions_run_the_ops_of_their_names_and_the_rest_explain():
     for refused in (np.cbrt, np.add.reduce, lambda x: np.subtract(array, x, out=array)):
         with pytest.raises(TypeError, match="raw array"):
             refused(x)
-    with pytest.raises(TypeError, match=r"weight\.grad\.data"):
-        x.data -= 0.1 * x.grad
+    expected = x.numpy() - 0.5 * x.grad.numpy()
+    x.data -= 0.5 * x.grad
+    np.testing.assert_array_equal(x.numpy(), expected)

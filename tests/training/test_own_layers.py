@@ -12,8 +12,8 @@ from tinygrad_gpt import Tensor, capture, nn, no_grad, optim
 from tinygrad_gpt.backend.random import seeded
 from tinygrad_gpt.models import GPT2, LanguageModel
 from tinygrad_gpt.nn.auxiliary import add_loss, collect, log_value
+from tinygrad_gpt.nn.recomputation import recomputing
 from tinygrad_gpt.training import console, evaluate, run_folder
-from tinygrad_gpt.training.recomputation import recomputing
 
 IDS = np.random.default_rng(0).integers(0, 256, (4, 9))
 

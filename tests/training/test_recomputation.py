@@ -6,7 +6,7 @@ import pytest
 from tinygrad_gpt import Tensor, nn, reference
 from tinygrad_gpt.backend.random import seeded
 from tinygrad_gpt.models import GPT2
-from tinygrad_gpt.training.recomputation import recompute, recomputing
+from tinygrad_gpt.nn.recomputation import recompute, recomputing
 
 
 @pytest.mark.parametrize("input_needs_grad", [True, False])

@@ -12,8 +12,8 @@ import numpy as np
 from tinygrad_gpt import nn
 from tinygrad_gpt.analysis.layout import draw_boxes
 from tinygrad_gpt.backend import Array, is_array, is_float, to_numpy, widened
-from tinygrad_gpt.kernels import reference
-from tinygrad_gpt.kernels.profiling import watching
+from tinygrad_gpt.backend.context import reference
+from tinygrad_gpt.backend.profiling import Watcher, watching
 from tinygrad_gpt.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -42,13 +42,13 @@ def draw_graph(function: Callable[..., Tensor], /, **inputs: Any) -> Figure:
             leaf.requires_grad = is_float(leaf.dtype)
             arguments[name] = leaves[name] = leaf
     for name, leaf in leaves.items():
-        recorder.add(name, leaf.data, INPUT)
+        recorder.add(name, leaf._data, INPUT)
     with reference(), watching(recorder):
         result = function(**arguments)
     if not isinstance(result, Tensor):
         raise TypeError(f"draw_graph needs a function that returns a Tensor; got {type(result).__name__}")
     result.backward()
-    recorder.gradients.update({id(leaf.data): leaf.grad.data for leaf in leaves.values() if leaf.grad is not None})
+    recorder.gradients.update({id(leaf._data): leaf.grad.data for leaf in leaves.values() if leaf.grad is not None})
 
     texts = []
     for box in recorder.boxes:
@@ -65,7 +65,7 @@ class _Box:
     sources: list[int] = field(default_factory=list)
 
 
-class _Recorder:
+class _Recorder(Watcher):
     """The graph keeps neither values nor inner gradients, so this notes them as they pass. It knows arrays by id."""
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class _Recorder:
         return len(self.boxes) - 1
 
     def source(self, value: Any) -> int:
-        value = value.data if isinstance(value, Tensor) else value
+        value = value._data if isinstance(value, Tensor) else value
         known = self.box_of.get(id(value)) if is_array(value) else None
         if known is None and is_array(value) and value.dtype.kind == "i":  # layers copy ids as they check them
             inputs = (index for index, box in enumerate(self.boxes) if box.colour == INPUT)
@@ -95,7 +95,7 @@ class _Recorder:
             self.depth -= 1
             parts = result if isinstance(result, tuple) else (result,)
             if isinstance(parts[0], Tensor):  # a fused op, which gets one box for all the ops in it
-                values = [part.data for part in parts]
+                values = [part._data for part in parts]
             elif len(parts) > 1:
                 values, result = self.tapped(*parts)
             else:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tinygrad_gpt import nn
 from tinygrad_gpt.analysis.tracing import Trace, trace
 from tinygrad_gpt.backend import to_numpy, widened
-from tinygrad_gpt.kernels import reference
-from tinygrad_gpt.kernels.inference import MASS_TOLERANCE
+from tinygrad_gpt.backend.context import reference
+from tinygrad_gpt.generation.sampling import MASS_TOLERANCE
 from tinygrad_gpt.models import LanguageModel
 from tinygrad_gpt.tensor import Tensor, no_grad
 from tinygrad_gpt.text import Tokenizer

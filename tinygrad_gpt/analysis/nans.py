@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_gpt.analysis.tracing import running_modules
 from tinygrad_gpt.backend import Array, array_module, is_array, is_float, to_numpy, widened
-from tinygrad_gpt.backend.context import switched
-from tinygrad_gpt.kernels import VJP
-from tinygrad_gpt.kernels.profiling import watching
+from tinygrad_gpt.backend.context import reference
+from tinygrad_gpt.backend.profiling import Watcher, watching
+from tinygrad_gpt.nn.parameter import running
 from tinygrad_gpt.tensor import Tensor
-from tinygrad_gpt.tensor.fusion import FormulaNode
-from tinygrad_gpt.tensor.graph import Node
+from tinygrad_gpt.tensor.pending import computed
+from tinygrad_gpt.tensor.tensor import Node
 
 
 @contextmanager
@@ -22,11 +21,11 @@ def detect_nan() -> Iterator[None]:
 
     Infinities pass, since masks use them. The checks are slow.
     """
-    with watching(_Detector()), switched(fusing=False):  # a generated kernel would hide the ops in it
+    with watching(_Detector()), reference():  # a kernel would hide the ops in it
         yield
 
 
-class _Detector:
+class _Detector(Watcher):
     def __init__(self) -> None:
         self.running: list[str] = []  # a fused op's definition calls other ops
 
@@ -38,18 +37,16 @@ class _Detector:
                 with np.errstate(all="ignore"):  # the error says more than numpy's warning would
                     if node is None:
                         return self.checking(run)(*arguments, **options)
-                    self.check_backward_of(node)
-                    return run(*arguments, **options)
+                    backward = node.backward
+                    node.backward = self.checking(lambda grad, sources: list(backward(grad, sources)))
+                    try:
+                        return run(node)
+                    finally:
+                        node.backward = backward
             finally:
                 self.running.pop()
 
         return checked
-
-    def check_backward_of(self, node: Node) -> None:
-        if isinstance(node.backward, VJP):
-            node.backward = VJP(self.checking(node.backward.backward))
-        elif type(node) is not FormulaNode:
-            node.backward = [derive and self.checking(derive) for derive in node.backward]
 
     def checking(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def checked(*arguments: Any, **options: Any) -> Any:
@@ -73,14 +70,14 @@ class _Detector:
 
 
 def _in_module() -> str:
-    if not (modules := list(running_modules())):
+    if not (modules := running.modules[::-1]):
         return ""
     path = next((name for name, module in modules[-1].named_modules() if module is modules[0]), "")
     return f" in {path} ({type(modules[0]).__name__})" if path else f" in {type(modules[0]).__name__}"
 
 
 def _floats_in(value: Any) -> Iterator[Array]:
-    value = value.data if isinstance(value, Tensor) else value
+    value = computed(value._data if isinstance(value, Tensor) else value)
     if isinstance(value, tuple | list):
         for item in value:
             yield from _floats_in(item)

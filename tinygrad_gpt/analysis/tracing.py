@@ -1,19 +1,19 @@
 """`trace`: every activation and attention map of one forward pass."""
 
-import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from tinygrad_gpt import nn
-from tinygrad_gpt.kernels import reference
-from tinygrad_gpt.kernels.dispatch import is_ours
-from tinygrad_gpt.kernels.profiling import watching
+from tinygrad_gpt.backend.context import reference
+from tinygrad_gpt.backend.profiling import Watcher, watching
 from tinygrad_gpt.nn.functional.attention import attend
+from tinygrad_gpt.nn.parameter import running
 from tinygrad_gpt.tensor import Tensor, no_grad
-from tinygrad_gpt.tensor.reduction import matmul
+from tinygrad_gpt.tensor.operation import is_ours
+from tinygrad_gpt.tensor.ops.reductions import matmul
 
 
 @dataclass
@@ -46,16 +46,7 @@ def trace(model: nn.Module, /, *inputs: Any, **options: Any) -> Trace:
     return recorder.trace
 
 
-def running_modules() -> Iterator[nn.Module]:
-    """Those whose call this thread is in, from the innermost out."""
-    frame = inspect.currentframe()
-    while frame:
-        if frame.f_code is nn.Module.__call__.__code__:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
-
-
-class _Recorder:
+class _Recorder(Watcher):
     def __init__(self, model: nn.Module) -> None:
         self.trace, self.thread = Trace(), threading.get_ident()
         self.names = {id(module): name for name, module in model.named_modules()}
@@ -67,7 +58,7 @@ class _Recorder:
     def watch(self, name: str, implementation: str, run: Callable[..., Any]) -> Callable[..., Any]:
         def attend_and_keep_map(*arguments: Any, **options: Any) -> Any:
             result = run(*arguments, **options)
-            owner = next(self.names[id(module)] for module in running_modules() if id(module) in self.names)
+            owner = next(self.names[id(module)] for module in reversed(running.modules) if id(module) in self.names)
             _keep(self.trace.attention, owner, Tensor.wrap(self.last_left))  # its last product is weights @ values
             return result
 

@@ -1,6 +1,7 @@
-"""An array's type tells its device: numpy's live on the CPU, CuPy's on the GPU."""
+"""Arrays and their element types. numpy's arrays live on the CPU, and CuPy's on the GPU."""
 
 import importlib
+import math
 import sys
 from typing import Any, TypeAlias
 
@@ -8,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_gpt.backend import bad_ids
-from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.dtypes import wide_dtype
 from tinygrad_gpt.backend.gpu import DeviceError, open_gpu
-from tinygrad_gpt.backend.replaying import refuse_replay
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
+Shape: TypeAlias = tuple[int, ...]
+DType: TypeAlias = str | type | np.dtype[Any]
+bases: dict[int, Array] = {}  # by the id of a CuPy array that was made from an address, and so has no `base`
 _DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
 
@@ -59,7 +60,6 @@ def to_numpy(array: Array) -> NDArray[Any]:
     """The array on the host. It is copied only if it is elsewhere."""
     if not _on_gpu(array):
         return np.asarray(array)
-    refuse_replay("it reads from the GPU")
     bad_ids.raise_if_noted()
     return np.asarray(array.get())
 
@@ -67,10 +67,7 @@ def to_numpy(array: Array) -> NDArray[Any]:
 def to_device(array: Array, device: str) -> Array:
     if device == device_of(array):
         return array
-    if device == "cpu":
-        return to_numpy(array)
-    xp, recording = device_module(device), context().recording
-    return xp.asarray(array) if recording is None else recording.upload(xp, array)
+    return to_numpy(array) if device == "cpu" else device_module(device).asarray(array)
 
 
 def from_dlpack(source: Any) -> Array:
@@ -80,12 +77,47 @@ def from_dlpack(source: Any) -> Array:
     return device_module("cuda" if source.__dlpack_device__()[0] in _DLPACK_CUDA else "cpu").from_dlpack(source)
 
 
+def owner(array: Array) -> Array:
+    """The array that all views of this memory keep alive."""
+    while hasattr(base := bases.get(id(array), getattr(array, "base", None)), "base"):
+        array = base
+    return array
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
+
+
+def wide_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that sums and optimizer state are kept in: float32 for a float of 16 bits."""
+    return np.dtype(np.float32) if dtype.itemsize == 2 and is_float(dtype) else dtype
+
+
+def as_dtype(dtype: DType) -> np.dtype[Any]:
+    if dtype is float:
+        return np.dtype(np.float32)
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        import ml_dtypes  # numpy lacks it
+
+        dtype = ml_dtypes.bfloat16
+    result: np.dtype[Any] | None
+    try:
+        result = np.dtype(dtype)
+    except TypeError:
+        result = None
+    if result is None or not (result.kind in "biu" or is_float(result)):
+        raise TypeError(
+            f"a Tensor cannot hold dtype {str(dtype)!r}; use a float, integer or bool type such as 'float32'"
+        )
+    return result
+
+
 def widened(array: Array) -> Array:
     """Floats of 16 bits as float32, in which sums are taken. Any other array as it is."""
     return array.astype(wide_dtype(array.dtype), copy=False) if array.itemsize == 2 else array
 
 
-def sum_to_shape(array: Array, shape: tuple[int, ...]) -> Array:
+def sum_to_shape(array: Array, shape: Shape) -> Array:
     """Undo broadcasting: sum over the axes that an array of `shape` lacks, and over those that it has only once."""
     added = array.ndim - len(shape)
     stretched = (added + axis for axis, size in enumerate(shape) if size == 1)
@@ -98,25 +130,11 @@ def product(a: Array, b: Array) -> Array:
 
 
 def erf(array: Array) -> Array:
-    if hasattr(array, "erf"):  # no array, and SciPy is slow to import
+    if hasattr(array, "erf"):  # it is no array
         return array.erf()
-    return importlib.import_module("cupyx.scipy.special" if _on_gpu(array) else "scipy.special").erf(array)
-
-
-def check_indices(shape: tuple[int, ...], at: tuple[Any, ...]) -> None:
-    """CuPy wraps an index that is out of range. So the GPU notes one, and the next read raises as numpy would."""
-    if not any(map(_on_gpu, at)):
-        return
-    widths = [part.ndim if is_array(part) and part.dtype == bool else part is not None for part in at]
-    axis = 0
-    for part, width in zip(at, widths, strict=True):
-        if _on_gpu(part) and part.dtype.kind in "iu" and part.size and axis < len(shape):
-            xp, flat, size = array_module(part), part.astype(np.int64, copy=False).reshape(-1), shape[axis]
-            note, bad = bad_ids.note_for(xp, bad_ids.INDEX, size, None), (flat < -size) | (flat >= size)
-            first = bad.argmax().reshape(1)
-            xp.copyto(note[1:], flat[first], where=bad[first])
-            note[:1] |= bad[first]
-        axis += len(shape) - sum(widths) + 1 if part is ... else width
+    if _on_gpu(array):
+        return importlib.import_module("cupyx.scipy.special").erf(array)
+    return np.fromiter(map(math.erf, np.ravel(array).astype(float).data), float).reshape(np.shape(array))  # numpy lacks it
 
 
 def scatter_add(target: Array, index: Any, values: Array) -> None:

@@ -4,61 +4,53 @@ While a note stands, optimizers leave the weights alone. The next read of any GP
 """
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_gpt.backend.gpu import lasting
 
-INDEX = "index"  # what is checked, if it is no kind of id
+
+class Check(NamedTuple):
+    what: str  # such as "token id"
+    limit: int
+    ignore: int | None = None
+    least: int = 0  # an index may count from the end
+
+    def error(self, bad_id: int) -> Exception:
+        if self.what == "index":
+            return IndexError(f"index {bad_id} is out of bounds for an axis of size {self.limit}")
+        allowed = f"0 to {self.limit - 1}" + ("" if self.ignore is None else f", or {self.ignore} to ignore")
+        return ValueError(f"{self.what} {bad_id} is out of range: there are {self.limit}, so use {allowed}")
 
 
-class _Notes(threading.local):
-    def __init__(self) -> None:
-        self.by_check: dict[tuple[str, int, int | None], Any] = {}  # [was there a bad id, which] for each kind of check
-        self.unread: dict[tuple[str, int, int | None], Any] = {}
+class _Note(threading.local):
+    array: Any = None  # on the device: the number of the check that failed or else 0, and the bad id
+    is_unread = False
 
 
-_notes = _Notes()
+_note = _Note()
+_numbers: dict[Check, int] = {}
 
 
-def error(bad_id: int, what: str, limit: int, ignore: int | None) -> Exception:
-    if what == INDEX:
-        return IndexError(f"index {bad_id} is out of bounds for an axis of size {limit}")
-    allowed = f"0 to {limit - 1}" + ("" if ignore is None else f", or {ignore} to ignore")
-    return ValueError(f"{what} {bad_id} is out of range: there are {limit}, so use {allowed}")
-
-
-def note_for(xp: Any, what: str, limit: int, ignore: int | None) -> Any:
-    """Two int64s on the device, which a check sets to 1 and the bad id."""
-    check = (what, limit, ignore)
-    if check not in _notes.by_check:
+def note_for(xp: Any, check: Check) -> tuple[Any, int]:
+    """The note, and the number that this check is to write there."""
+    if _note.array is None:
         with lasting(xp):
-            _notes.by_check[check] = xp.zeros(2, np.int64)
-    note = _notes.unread[check] = _notes.by_check[check]
-    return note
+            _note.array = xp.zeros(2, np.int64)
+    _note.is_unread = True
+    return _note.array, _numbers.setdefault(check, len(_numbers) + 1)
 
 
-def repeater() -> Callable[[], None]:
-    """For a CUDA graph that has just been made: a function that marks its checks as unread again."""
-    checks = dict(_notes.unread)
-    return lambda: _notes.unread.update(checks)
-
-
-def any_noted() -> Any:
-    """A flag on the device, or None if nothing has been checked there since the last read."""
-    found = None
-    for note in _notes.unread.values():
-        found = note[0] if found is None else found | note[0]
-    return None if found is None else found != 0
+def unread_note() -> Any:
+    """None if nothing has been checked on the GPU since the last read."""
+    return _note.array if _note.is_unread else None
 
 
 def raise_if_noted() -> None:
-    flag, notes, _notes.unread = any_noted(), _notes.unread, {}
-    for check, note in notes.items() if flag is not None and flag.get() else ():
-        found, bad_id = note.get()
-        if found:
-            for each in notes.values():
-                each.fill(0)
-            raise error(int(bad_id), *check)
+    if _note.is_unread:
+        _note.is_unread = False
+        number, bad_id = _note.array.get().tolist()
+        if number:
+            _note.array.fill(0)
+            raise list(_numbers)[number - 1].error(bad_id)

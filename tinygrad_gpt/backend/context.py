@@ -1,5 +1,6 @@
 """The context: every switch that a `with` block can set. Each thread and each asyncio task has its own."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,34 +13,44 @@ Switch: TypeAlias = "_GeneratorContextManager[None]"  # for `with`, or as a deco
 
 
 class Context(NamedTuple):
-    grad_enabled: bool = True  # ops add to the graph
-    evaluating: bool = False  # every Module is in eval mode
-    reference: bool = False  # ops run as defined, never as kernels
-    fusing: bool = True  # formulas become generated kernels
-    tf32: bool = False
-    watchers: tuple[Any, ...] = ()  # who is shown each op that runs
-    slow_paths: tuple[dict[str, None], ...] = ()  # who is told why a GPU's fast path was not taken
-    formula: Any = None  # the `@fused` call that is collecting ops
-    recording: Any = None  # the `capture` call that is writing down its work
-    differentiating: tuple[Any, ...] = ()  # the tape of each `grad` whose function is running
-    on_tensors: bool = False  # a primitive is running on Tensors, which it must not take out of the graph
-    retaining_graph: bool = False  # this backward pass must leave all that a later one needs
-    stream: Any = None  # of random numbers, if not the global one
-    collector: Any = None  # of auxiliary losses and logged values
+    grad_enabled: bool = True  # `no_grad`
+    evaluating: bool = False  # `nn.evaluating`
+    reference: bool = False  # `reference`
+    tf32: bool = False  # `tf32`
+    watchers: tuple[Any, ...] = ()  # `profile`, `trace` and the like: who is shown each op that runs
+    tape: Any = None  # `grad` and `nn.recompute`: who lists the ops, to run them again
+    stream: Any = None  # `seeded`: of random numbers, if not the global one
+    collector: Any = None  # `nn.collect`: of auxiliary losses and logged values
     history: Any = None  # the cached forward pass in which `nn.History` layers keep their state
-    initializing: bool = True  # new layers draw their weights
-    on_new_parameter: Callable[[tuple[int, ...]], None] | None = None
+    initializing: bool = True  # `nn.init.skipped`
+    on_new_parameter: Callable[[tuple[int, ...]], None] | None = None  # `nn.init.limited`
 
 
-_current = ContextVar("tinygrad_gpt", default=Context())  # noqa: B039 (it is immutable)
-context, set_context = _current.get, _current.set
+_start = Context(reference=os.environ.get("TINYGRAD_GPT_REFERENCE", "").lower() not in ("", "0", "false", "no", "off"))
+_current = ContextVar("tinygrad_gpt", default=_start)
+context = _current.get
 
 
 @contextmanager
 def switched(**changes: Any) -> Iterator[None]:
     before = context()
-    set_context(before._replace(**changes))
+    _current.set(before._replace(**changes))
     try:
         yield
     finally:  # only these, since a generator may leave its block later than others that began after it
-        set_context(context()._replace(**{name: getattr(before, name) for name in changes}))
+        _current.set(context()._replace(**{name: getattr(before, name) for name in changes}))
+
+
+def no_grad() -> Switch:
+    """Within the block, no graph is recorded. Also works as a decorator, `@no_grad()`."""
+    return switched(grad_enabled=False)
+
+
+def enable_grad() -> Switch:
+    """For code that needs a graph of its own, even if it is called under `no_grad`."""
+    return switched(grad_enabled=True)
+
+
+def reference() -> Switch:
+    """Within the block, every op runs as defined, and no kernel does."""
+    return switched(reference=True)

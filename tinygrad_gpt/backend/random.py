@@ -4,23 +4,20 @@ from __future__ import annotations  # or the annotations would load numpy.random
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from tinygrad_gpt.backend.arrays import Array, to_device
-from tinygrad_gpt.backend.context import context, switched
-from tinygrad_gpt.backend.replaying import depends_on, refuse_replay, repeated
+from tinygrad_gpt.backend.arrays import Array, Shape
+from tinygrad_gpt.backend.context import Switch, context, switched
 
 
 class Stream:
-    def __init__(self, *seed: Any) -> None:
+    def __init__(self, *seed: int) -> None:
         self._lock = threading.Lock()
         self.reset(*seed)
 
-    def reset(self, *seed: Any) -> None:
+    def reset(self, *seed: int) -> None:
         parts = [np.asarray(part).item() if isinstance(part, np.ndarray) else part for part in seed]
         for part in parts:
             if isinstance(part, bool) or not isinstance(part, int | np.integer) or part < 0:
@@ -38,17 +35,12 @@ _global = Stream(int.from_bytes(os.urandom(8)))
 
 def manual_seed(seed: int) -> None:
     """Make every later draw repeatable: initial weights, dropout, and sampling that has no seed of its own."""
-    depends_on(seed)
-    repeated(_global.reset, seed)
+    _global.reset(seed)
 
 
-@contextmanager
-def seeded(*seed: Any) -> Iterator[None]:
+def seeded(*seed: int) -> Switch:
     """Within the block, draws come from a stream of its own. The trainer opens one for each step."""
-    depends_on(*seed)
-    repeated((stream := Stream()).reset, *seed)
-    with switched(stream=stream):
-        yield
+    return switched(stream=Stream(*seed))
 
 
 def current_stream() -> Stream:
@@ -56,49 +48,17 @@ def current_stream() -> Stream:
     return stream
 
 
-def _drawing_stream() -> Callable[[], Stream]:
-    """A replay uses a stream that was opened inside the captured function again, and else the current one."""
-    state = context()
-    opened_inside = state.stream if state.recording and state.stream is not state.recording.stream else None
-    return lambda: opened_inside or current_stream()
-
-
-def forked(stream: Stream | None = None) -> Stream:
-    """A stream that will repeat the draws which this one, or else the current one, makes from here on."""
-    fork, drawing_stream = Stream(), _drawing_stream()
-
-    def catch_up() -> None:
-        source = stream or drawing_stream()
-        fork.seed, fork.counter = source.seed, source.counter
-
-    repeated(catch_up)
-    return fork
-
-
-def draw(make: Callable[[np.random.SeedSequence], Array]) -> Array:
-    """An array on the host, from one draw of the current stream. A replay draws it anew."""
-    stream = _drawing_stream()
-    return repeated(lambda: make(stream().advance()))
-
-
 def generator() -> np.random.Generator:
     """One draw, as a generator of any amount of numbers on the host."""
-    refuse_replay("it draws random numbers outside an op")
     return np.random.default_rng(current_stream().advance())
 
 
 def next_key() -> int:
     """One draw, as a number of 32 bits."""
-    refuse_replay("it draws random numbers outside an op")
     return int(current_stream().advance().generate_state(1)[0])
 
 
-def next_seed(device: str) -> Array:
-    """The same number as an array for `random_bits`, so that a replay can change it."""
-    return to_device(draw(lambda sequence: sequence.generate_state(1).reshape(())), device)
-
-
-def random_bits(xp: Any, seed: Array, shape: tuple[int, ...]) -> Array:
+def random_bits(xp: Any, seed: Array, shape: Shape) -> Array:
     """32 bits an element: a hash of the seed and its flat index, so a kernel can redo any one of them alone."""
     u32 = np.uint32
     index = seed.flat_index(shape) if hasattr(seed, "flat_index") else xp.arange(int(np.prod(shape)), dtype=u32)

@@ -3,14 +3,19 @@
 We cannot see what a user's Python does, so it runs on the whole window until its author says `cache_safe = True`.
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tinygrad_gpt.nn import History, KVCache, LogSoftmax, Module, Softmax, channel_norms, convolution
-from tinygrad_gpt.replay.own_code import NO_COMPUTATION, is_foreign, is_library_class
+from tinygrad_gpt.tensor.operation import is_ours, op
 
-NOT_IN_A_PASS = NO_COMPUTATION | {"loss", "cache_shape", "new_cache", "quantize", "parameters", "named_parameters"}
+# A subclass may replace these without changing what a forward pass computes.
+NOT_IN_A_PASS = {"__init__", "__repr__", "extra_repr", "generate", "stream", "save_pretrained", "from_pretrained"}
+NOT_IN_A_PASS |= {"from_preset", "num_parameters", "state_dict", "load_state_dict", "train", "eval", "to"}
+NOT_IN_A_PASS |= {"loss", "cache_shape", "new_cache", "quantize", "parameters", "named_parameters"}
 
 
 class CacheWarning(UserWarning):
@@ -30,6 +35,21 @@ def own_code_in(modules: Iterable[Module]) -> list[str]:
             patched = [name for name in set_on_it if _holds_own_code(attributes[name])]
             found += [f"{kind.__name__}.{x}" for x in (*unvouched_methods(kind), *patched) if x not in NOT_IN_A_PASS]
     return list(dict.fromkeys(found))
+
+
+def is_library_class(kind: type) -> bool:
+    return kind.__module__.startswith("tinygrad_gpt.")
+
+
+def is_foreign(value: Any) -> bool:
+    """Is it code that a user wrote?"""
+    if isinstance(value, functools.partial):
+        return any(map(is_foreign, (value.func, *value.args, *value.keywords.values())))
+    value = getattr(value, "fget", getattr(value, "__func__", value))
+    if getattr(value, "__globals__", None) is vars(contextlib) and hasattr(value, "__wrapped__"):
+        return is_foreign(value.__wrapped__)  # under no_grad() or the like
+    value = value.definition if isinstance(value, op) else value
+    return callable(value) and not isinstance(value, Module | type) and not is_ours(value)
 
 
 def _holds_own_code(value: object) -> bool:
@@ -87,10 +107,11 @@ class Watch:
                 "a History kept nothing in the cache, which it finds only inside the model's features(). "
                 "Move it there, or set `cache_safe = True` on it if generation does not use it"
             )
-        hooks = [x.hook for module in self.modules if module._hooks for x in module._hooks if x and x.has_replaced]
+        handles = [x for module in self.modules if module._hooks for x in module._hooks if x]
+        hooks = [x.hook for x in handles if x.has_replaced and x.when.endswith("forward")]
         if not all(getattr(hook, "cache_safe", False) for hook in hooks):
             return (
-                "a hook replaces a value, and might look at earlier tokens. If it treats each token alone, "
+                "a hook replaces or writes to a value, and might look at earlier tokens. If it treats each token alone, "
                 "set `hook.cache_safe = True` on its function"
             )
         return None

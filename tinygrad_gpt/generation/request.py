@@ -1,6 +1,5 @@
 """From the arguments of `generate` to a Decoder and its rows. They are checked here, before any work."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -10,13 +9,10 @@ import numpy as np
 
 from tinygrad_gpt.backend import random
 from tinygrad_gpt.generation.cache_safety import Watch, is_plain, own_code_in, warn_uncached, why_not_cached
-from tinygrad_gpt.generation.loop import Decoder, Generation, Row
-from tinygrad_gpt.generation.replay import WORTH_RECORDING, Replay
+from tinygrad_gpt.generation.loop import Decoder, Generation, Row, decode
 from tinygrad_gpt.generation.sampling import LogitsRule, Sampler, check_count
 from tinygrad_gpt.nn import KVCache, Module
 from tinygrad_gpt.nn.ids import as_ids
-from tinygrad_gpt.replay import can_replay
-from tinygrad_gpt.replay.own_code import why_not_replayable
 from tinygrad_gpt.tensor import Tensor
 from tinygrad_gpt.text import TextStream, Tokenizer
 from tinygrad_gpt.text.streaming import stop_strings
@@ -106,15 +102,9 @@ def start(
     modules, cache = model.modules(), kept if use_cache else None
     if use_cache and (kept is None or own_code_in(modules)):
         cache = cache_for(model, len(rows), min(context, max(len(row.tokens) for row in rows) + max_new_tokens))
-    call = functools.partial(model, last_only=True) if _takes_options(model) else model
-    uncached = call if cache is None and is_plain(modules) else model
-    replay = None
-    if cache and max_new_tokens >= WORTH_RECORDING and can_replay() and not why_not_replayable(modules):
-        is_all_ours = not any(module.replayable for module in modules)
-        replay = Replay(call, cache, is_all_ours, keep_for=model, may_swap=cache is not kept)
-        cache = replay.cache
-    decoder = Decoder(call, uncached, Watch(modules), cache, sampler, context, slide, stop_tokens, details, replay)
-    return [row.result for row in rows], decoder.run(rows, max_new_tokens)
+    last_only = _takes_options(model) and (cache is not None or is_plain(modules))  # else its head might look back
+    decoder = Decoder(model, last_only, Watch(modules), cache, sampler, context, slide, stop_tokens, details)
+    return [row.result for row in rows], decode(decoder, rows, max_new_tokens, owns_cache=cache is not kept)
 
 
 def _takes_options(model: Model) -> bool:

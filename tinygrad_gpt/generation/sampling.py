@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_gpt.kernels.inference import MASS_TOLERANCE
+MASS_TOLERANCE = 1e-6  # float32 logits blur a partial sum that equals top_p by about this much
 
 Logits = NDArray[Any]
 LogitsRule = Callable[[Logits, Sequence[int]], Logits | None]

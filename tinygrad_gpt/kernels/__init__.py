@@ -1,8 +1,6 @@
-"""Fast implementations on raw arrays, and the dispatcher that picks them."""
+"""The fast half: generated and hand-written kernels, and `capture`'s recordings. It attaches to the engine here."""
 
-from tinygrad_gpt.kernels.dispatch import VJP, KernelWarning, reference
-from tinygrad_gpt.kernels.profiling import Profile, profile
+from tinygrad_gpt.kernels import dispatch
+from tinygrad_gpt.tensor import operation
 
-Joint = VJP  # its name in the first release
-
-__all__ = ["VJP", "Joint", "KernelWarning", "Profile", "profile", "reference"]
+operation.fast_half = dispatch.run

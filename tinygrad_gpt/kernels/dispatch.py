@@ -1,172 +1,172 @@
-"""The one place that chooses between a hand-written kernel and the definition."""
+"""The far side of the seam: choose a hand-written kernel, a generated one or the definition, to run now or later."""
 
-import functools
 import importlib
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-from tinygrad_gpt.backend import Array, device_of
-from tinygrad_gpt.backend.context import Switch, context, switched
-from tinygrad_gpt.backend.replaying import repeated_in_python
-from tinygrad_gpt.kernels.profiling import note_slow_path, timed
+from tinygrad_gpt.backend import device_of, is_float
+from tinygrad_gpt.backend.context import context
+from tinygrad_gpt.kernels import formulas
+from tinygrad_gpt.kernels.capture.calls import perform
+from tinygrad_gpt.kernels.generator.arrays import LARGE
+from tinygrad_gpt.kernels.loading import load
+from tinygrad_gpt.kernels.state import this_thread
+from tinygrad_gpt.kernels.ties import Tie, tested
+from tinygrad_gpt.kernels.work import Work, first_array
+from tinygrad_gpt.tensor.operands import bound
+from tinygrad_gpt.tensor.operation import Kernel, fused, op, record, routine, shortcut
+from tinygrad_gpt.tensor.ops.arithmetic import transfer
+from tinygrad_gpt.tensor.pending import Pending
+from tinygrad_gpt.tensor.tensor import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Op = TypeVar("Op", bound="Dispatcher")
 LIBRARIES = {"cpu": "numba", "cuda": "cupy"}  # what each device's hand-written kernels need
-SLOWER = "the same results, more slowly"
+# The modules of cpu/ops and cuda/ops that attach kernels to an op, or else of this folder. They load on first use.
+MODULES = {
+    **dict.fromkeys(("matmul", "linear", "dot_products"), ("linear",)),
+    **dict.fromkeys(("int8_linear", "rounded_int8_linear"), ("int8", "linear")),
+    **dict.fromkeys(("softmax_cross_entropy", "fused_linear_cross_entropy"), ("loss",)),
+    **dict.fromkeys(("embedding_lookup", "note_bad_ids"), ("embedding",)),
+    **dict.fromkeys(("global_norm", "scale_all", "count_step"), ("optimizer",)),
+    **dict.fromkeys(("convolve", "window_max"), ("convolution",)),
+    **dict.fromkeys(("reshape", "index", "split_at", "concat"), ("movement",)),
+    **dict.fromkeys(("add_gradients", "copy_gradient"), ("movement",)),
+    "attend": ("attention", "decode"),
+    "add_many": ("indexing",),
+    "linear_by_group": ("grouped",),
+    "orthogonalize": ("muon",),
+    "update_weights": ("updates",),
+    "sample_next": ("sampling",),
+    **{name: (name,) for name in ("rotary", "scan")},
+}
+# On the CPU, smaller inputs are left to numpy, so that a few lines of arithmetic never wait for a compiler.
+LEAST_SIZES = {"matmul": 128, "add_many": LARGE} | {name: LARGE for name in MODULES if "movement" in MODULES[name]}
+SHORTCUTS = {"call_captured": "capture.calls", "decode": "decoding", "next_token_loss": "head"}
+ON_SYMBOLS = ("arithmetic", "functions", "reductions")  # the modules whose primitives kernels are generated from
 
 
-class KernelWarning(UserWarning):
-    """A kernel is unavailable, so its op runs as defined: the same answer, more slowly."""
+class Plan:
+    """What is known of one op."""
 
+    def __init__(self, operation: op) -> None:
+        self.op, self.definition, name = operation, operation.definition, operation.name
+        is_ours = operation.is_built_in and self.definition is getattr(operation, "__wrapped__", None)
+        self.definition = self.definition if is_ours else None  # one that is patched is simply called
+        self.modules = MODULES.get(name, ()) if operation.is_built_in else ()
+        self.tie = Tie(name) if operation.is_built_in and name in tested()["reads"] else None
+        is_simple = is_ours and (operation.__module__.endswith(ON_SYMBOLS) or name == "random_bits")
+        self.is_fusible = is_simple and type(operation) is op and not self.modules and operation is not transfer
+        self.least_size = LEAST_SIZES.get(name, 0) if self.modules else LARGE if self.is_fusible else math.inf
+        self.loaded: set[str] = set()
+        kinds = {shortcut: _run_shortcut, routine: _run_routine, fused: _run_formula, op: _run_primitive}
+        self.run = next(run for kind, run in kinds.items() if isinstance(operation, kind))
 
-class CompileError(RuntimeError):
-    """A kernel could not be compiled. It has changed nothing yet, so the definition can still run."""
-
-
-class Declined(str):
-    """What a GPU kernel's `accepts` may give in place of False: the reason. An empty one means that nothing is lost."""
-
-    def __bool__(self) -> bool:
-        return False
-
-
-class Kernel(NamedTuple):
-    run: Callable[..., Any]
-    accepts: Callable[..., Any] | None  # takes the same arguments as `run`
-    forward_only: bool  # returns just the value, and is passed over when a gradient is needed
-    is_built_in: bool
-
-
-class VJP(NamedTuple):
-    """A vector-Jacobian product: one backward function for all of an op's inputs, in place of one for each.
-
-    `backward(grad, needed, into)` returns a gradient or None for each input. Where `into[i]` is an array, it may
-    add the gradient to it and return that array. Any other array it returns becomes the engine's to overwrite.
-    """
-
-    backward: Callable[[Any, Sequence[bool], Sequence[Array | None]], Sequence[Array | None]]
-
-
-def reference() -> Switch:
-    """Within the block, every op runs as defined, and no kernel does."""
-    return switched(reference=True)
-
-
-def is_ours(function: Any) -> bool:
-    """Is it the library's own code? Its globals tell, since a wrapper may have copied its name."""
-    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("tinygrad_gpt.")
-
-
-@functools.cache
-def load(module: str, library: str | None = None) -> ModuleType | None:
-    """Import kernels, after the library that they need. A failure is a warning, and is given once."""
-    try:
-        return importlib.import_module(module) if library is None or load(library) else None
-    except Exception as error:
-        remedy = "" if library else f". To fix it: pip install {module}"
-        message = f"{module} did not load ({type(error).__name__}: {error}), so ops run without it: {SLOWER}{remedy}"
-        warnings.warn(message, KernelWarning, stacklevel=2)
-        return None
-
-
-def kernels_in(*modules: str, min_size: int = 0) -> Callable[[Op], Op]:
-    """Say which modules of `kernels/cpu/ops` and `kernels/cuda/ops` attach kernels to this op. They load on first use.
-
-    On the CPU, inputs that are all smaller than `min_size` are left to the definition.
-    """
-
-    def mark(op: Op) -> Op:
-        op.modules, op.min_size = modules, min_size
-        return op
-
-    return mark
-
-
-class Dispatcher:
-    """A definition, and the kernels that may stand in for it."""
-
-    modules: tuple[str, ...] = ()
-    min_size: float = math.inf  # an input of this many elements is worth a kernel
-
-    def __init__(self, definition: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, definition, updated=())  # type: ignore[arg-type]
-        self.definition, self.is_built_in = definition, is_ours(definition)
-        self.name: str = getattr(definition, "__name__", "op")
-        self.kernels: dict[str, list[Kernel]] = {device: [] for device in LIBRARIES}
-        self._loaded: set[str] = set()
-
-    def kernel(
-        self, device: str, *, accepts: Callable[..., Any] | None = None, forward_only: bool = False
-    ) -> Callable[[Function], Function]:
-        """Attach a kernel. It gets raw arrays, and runs where `accepts` allows. The newest is tried first."""
-        if device not in LIBRARIES:
-            raise ValueError(f"a kernel's device is 'cpu' or 'cuda'; got {device!r}")
-
-        def attach(run: Function) -> Function:
-            kernel, kernels = Kernel(run, accepts, forward_only, is_ours(run)), self.kernels[device]
-            kernels.insert(len(kernels) if kernel.is_built_in else 0, kernel)
-            self.min_size = self.min_size if kernel.is_built_in else 0
-            return run
-
-        return attach
-
-    def kernels_on(self, device: str) -> list[Kernel]:
-        if context().reference:
-            return []
-        if device not in self._loaded:
+    def kernels(self, device: str) -> list[Kernel]:
+        if device not in self.loaded:
             for name in self.modules:
-                if (Path(__file__).parent / device / "ops" / f"{name}.py").exists():
+                if name in ("updates", "movement"):  # generated, and so the same on every device
+                    load(f"{__package__}.{name}")
+                elif (Path(__file__).parent / device / "ops" / f"{name}.py").exists():
                     load(f"{__package__}.{device}.ops.{name}", LIBRARIES[device])
-            self._loaded.add(device)
-        return self.kernels[device]
-
-    def run_kernel(
-        self, device: str, arguments: Sequence[Any], options: dict[str, Any], backward: bool, repeat: Callable[..., Any]
-    ) -> tuple[Kernel | None, Any]:
-        """The first kernel that takes these arguments, and its result. A user's kernel is called through `repeat`."""
-        if device != "cpu" and (recording := context().recording):
-            recording.release()
-        verdicts = []
-        for kernel in tuple(self.kernels_on(device)):
-            if backward and kernel.forward_only:
-                continue
-            verdicts.append(not kernel.accepts or kernel.accepts(*arguments, **options))
-            if verdicts[-1]:
-                run = timed(self.name, f"{device} kernel", kernel.run)
-                try:
-                    return kernel, run(*arguments, **options) if kernel.is_built_in else repeat(run, arguments, options)
-                except CompileError as error:
-                    self.kernels[device] = [other for other in self.kernels[device] if other is not kernel]
-                    warnings.warn(f"{error}, so '{self.name}' runs without it: {SLOWER}", KernelWarning, stacklevel=2)
-        if device != "cpu" and verdicts and context().slow_paths:
-            dtype = getattr(first_array(arguments), "dtype", "numbers")
-            reasons = [x.strip() for x in verdicts if isinstance(x, Declined)]
-            if reason := max(reasons, key=len, default=f"no kernel takes these inputs in {dtype}"):
-                note_slow_path(f"'{self.name}' runs as defined, as {reason}")
-        return None, None
-
-    def __repr__(self) -> str:
-        return f"<op {self.name}>"
+            self.loaded.add(device)
+        kernels = self.op.kernels[device]
+        return kernels if not (kernels and self.tie) or self.tie.holds() else [x for x in kernels if not x.is_built_in]
 
 
-class routine(Dispatcher):
-    """Decorates work on raw arrays that has no gradient. Its first argument, an array or a list, tells the device."""
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if formula := context().formula:  # the work may be in place, on what a pending op is yet to read
-            formula.run_pending()
-        kernel, result = self.run_kernel(device_of(first_array(arguments)), arguments, options, False, _repeat)
-        return result if kernel else _repeat(timed(self.name, "definition", self.definition), arguments, options)
+def plan_of(operation: op) -> Plan:
+    operation.plan = operation.plan or Plan(operation)
+    plan: Plan = operation.plan
+    return plan
 
 
-def _repeat(run: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-    return repeated_in_python(functools.partial(run, **options), *arguments)
+def run(operation: Any, inputs: Sequence[Any], options: dict[str, Any], device: str | None) -> Any:
+    plan = operation.plan or plan_of(operation)
+    return plan.run(plan, inputs, options, device)
 
 
-def first_array(arguments: Sequence[Any]) -> Array:
-    return arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
+def _run_primitive(plan: Plan, inputs: Sequence[Any], options: dict[str, Any], device: str) -> Any:
+    primitive, formula, call = plan.op, this_thread.formula, this_thread.call
+    kernels = primitive.kernels[device]
+    if kernels and not kernels[0].is_built_in:
+        return _run_op(plan, inputs, options, device, plan.kernels(device), False)
+    is_fusible = plan.is_fusible and primitive.definition is plan.definition
+    if formula and is_fusible and not formulas.must_run_now(primitive, inputs):
+        if (output := formula.add(primitive, inputs, options)) is not None:
+            return output
+    is_large = False
+    for x in inputs:
+        is_large = is_large or (isinstance(x, Tensor) and x._data.size >= plan.least_size)
+    if not (is_large or call or device != "cpu"):
+        return NotImplemented
+
+    # In a replay, even a small launch is quicker than a return to Python.
+    is_exact = call and primitive.name in formulas.EXACT and not context().grad_enabled
+    if is_fusible and (is_large or is_exact) and (output := formulas.run_alone(primitive, inputs, options)) is not None:
+        return output
+    kernels = plan.kernels(device) if plan.modules and (is_large or device != "cpu") else []
+    can_defer = bool(call) and primitive.definition is plan.definition and not primitive.waits
+    if primitive is transfer and (device != "cpu" or (inputs[0].node and context().grad_enabled)):
+        can_defer = False  # it, or its backward, reads from the GPU
+    return _run_op(plan, inputs, options, device, kernels, can_defer) if kernels or can_defer else NotImplemented
+
+
+def _run_formula(plan: Plan, inputs: Sequence[Any], options: dict[str, Any], device: str) -> Any:
+    kernels = plan.kernels(device) if plan.modules else plan.op.kernels[device]
+    if kernels and (output := _run_op(plan, inputs, options, device, kernels, False)) is not NotImplemented:
+        return output
+    if this_thread.formula:  # it joins the formula that called it
+        return plan.op.definition(*inputs, **options)
+    return formulas.run(plan.op, inputs, options)
+
+
+def _run_op(
+    plan: Plan, inputs: Sequence[Any], options: dict[str, Any], device: str, kernels: list[Kernel], as_defined: bool
+) -> Any:
+    """By the first of these kernels that takes the inputs. If none does, by the definition if `as_defined`."""
+    primitive, operands, needs_grad, writes = plan.op, inputs, False, False
+    for x in inputs:
+        needs_grad = needs_grad or (isinstance(x, Tensor) and x.node is not None)
+        writes = writes or isinstance(x, tuple)  # a layer's cache
+    numbers: tuple[int, ...] = ()
+    if plan.is_fusible and primitive.name != "power":
+        # A float is an argument of the work, so a new one needs no new recording.
+        if has_floats := any([_is_float(x) for x in inputs[-2:]]):
+            operands = [float(x) if type(x) is int and abs(x) < 2**53 else x for x in inputs]
+        numbers = tuple([at for at, x in enumerate(operands) if type(x) is float and (has_floats or device == "cpu")])
+    is_ours = not kernels or kernels[0].is_built_in
+    work = Work(primitive, device, tuple(kernels), needs_grad and context().grad_enabled, as_defined, numbers)
+    try:
+        done = perform(work, operands, options, writes or not is_ours, floats_vary=bool(numbers), may_wait=is_ours)
+    except TypeError:
+        bound(primitive, inputs, options)  # wrong arguments are the op's to report, not some kernel's
+        raise
+    return done if done is NotImplemented else record(primitive, inputs, done[1], done[0])
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and is_float(x._data.dtype)
+
+
+def _run_routine(plan: Plan, inputs: Sequence[Any], options: dict[str, Any], _: None) -> Any:
+    call, first = this_thread.call, first_array(inputs) if inputs else None
+    if first is None:  # it makes a constant, which the CPU may as well do at once
+        device, call = options["device"], call if options["device"] != "cpu" else None
+    else:
+        device = first.device if isinstance(first, Tensor | Pending) else device_of(first)
+        if this_thread.formula:  # the work may be in place, on what a pending op is yet to read
+            this_thread.formula.run_pending()
+    is_small = device == "cpu" and plan.least_size and getattr(inputs[-1] if inputs else 0, "size", 0) < plan.least_size
+    kernels = [] if is_small else plan.kernels(device)
+    can_defer = bool(call) and plan.op.definition is plan.definition and not plan.op.waits
+    if not (kernels or can_defer):
+        return NotImplemented
+    done = perform(Work(plan.op, device, tuple(kernels), False, can_defer), inputs, options, True)
+    return done if done is NotImplemented else done[1]
+
+
+def _run_shortcut(plan: Plan, inputs: Sequence[Any], options: dict[str, Any], _: None) -> Any:
+    if plan.op.definition is not plan.definition or (plan.tie and not plan.tie.holds()):
+        return NotImplemented
+    module = importlib.import_module(f"{__package__}.{SHORTCUTS[plan.op.name]}")
+    return getattr(module, plan.op.name)(*inputs, **options)

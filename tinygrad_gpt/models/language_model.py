@@ -7,22 +7,20 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from tinygrad_gpt import nn
-from tinygrad_gpt.backend import is_float, to_device
+from tinygrad_gpt.backend import is_float
 from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.replaying import repeated
 from tinygrad_gpt.generation import request
-from tinygrad_gpt.kernels.inference import NO_TRAINING
 from tinygrad_gpt.models import folders
 from tinygrad_gpt.models.config import replaced, setting, unknown_name
 from tinygrad_gpt.models.metadata import Metadata
-from tinygrad_gpt.models.quantized import Int8Weight, quantize_int8
+from tinygrad_gpt.models.quantized import NO_TRAINING, Int8Weight, quantize_int8
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.cache import positions_in, positions_of
 from tinygrad_gpt.nn.functional.attention import Documents
 from tinygrad_gpt.nn.history import History, kept_in
 from tinygrad_gpt.nn.ids import IGNORE_INDEX, as_ids
-from tinygrad_gpt.tensor import Operand, Tensor, arange, where
-from tinygrad_gpt.tensor.tensor import raw
+from tinygrad_gpt.tensor import Operand, Tensor, where
+from tinygrad_gpt.tensor.operation import shortcut
 from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.text.sources import Source
 
@@ -48,6 +46,12 @@ def _positions_by_document(documents: Any, shape: tuple[int, ...], real: Any, in
         f"documents must hold an id for each of {shape} tokens, and first for those in the cache if there is one; "
         f"got {documents.shape}"
     )
+
+
+@shortcut
+def next_token_loss(model: "LanguageModel", ids: Tensor, targets: Tensor, given: dict[str, Operand]) -> Tensor:
+    """The fast half joins an untouched head to the loss, so that the logits are held only once."""
+    return F.cross_entropy(model(ids, **given), targets, axis=-1)
 
 
 class LanguageModel(nn.Module):
@@ -93,8 +97,7 @@ class LanguageModel(nn.Module):
         with nullcontext() if cache is None else cache.undone_on_error():
             x, real = self._features_of(ids, cache, mask, documents)
             if last_only and x.shape[1] > 1:
-                last = -1 if real is None else repeated(lambda: positions_of(real).argmax(axis=1))
-                x = x[arange(len(x)), last][:, None]
+                x = x[:, -1:] if real is None else x[np.arange(len(x)), positions_of(real).argmax(axis=1)][:, None]
             logits: Tensor = self.head(x)
         return logits
 
@@ -110,12 +113,12 @@ class LanguageModel(nn.Module):
             raise ValueError(f"ids of shape {ids.shape} need targets of that shape; got {targets.shape}")
         if mask is not None and (real := Tensor(mask, dtype=bool, device=ids.device)).size == ids.size:
             targets = where(real.reshape(ids.shape), targets, IGNORE_INDEX)
-        if self.is_stock(type(self)) and isinstance(self.head, nn.Linear) and self.head.is_stock(nn.Linear):
-            return F.linear_cross_entropy(
-                self._features_of(ids, None, mask, documents)[0], self.head.weight, self.head.bias, targets
-            )
         given = {name: value for name, value in (("mask", mask), ("documents", documents)) if value is not None}
-        return F.cross_entropy(self(ids, **given), targets)
+        if context().collector:
+            return next_token_loss(self, ids, targets, given)
+        with nn.collect() as extras:  # auxiliary losses get their gradients, and leave the value as it is
+            loss: Tensor = next_token_loss(self, ids, targets, given)
+        return sum((extra - extra.detach() for extra in extras.losses), loss)
 
     def new_cache(self, batch_size: int = 1, capacity: int | None = None) -> nn.KVCache:
         """Room for `capacity` tokens a row: the whole context by default."""
@@ -134,9 +137,7 @@ class LanguageModel(nn.Module):
     ) -> tuple[Tensor, Any]:
         ids = self._as_batch(ids)
         batch, time = ids.shape
-        if recording := context().recording:
-            recording.watch(self)
-        real = None if mask is None else repeated(_as_real, raw(Tensor(mask, device="cpu")), ids.shape)
+        real = None if mask is None else _as_real(mask.numpy() if isinstance(mask, Tensor) else mask, ids.shape)
         if documents is not None or (real is not None and time > 1):
             self._check_history(real, documents)
         attention_mask: Any = None
@@ -151,17 +152,16 @@ class LanguageModel(nn.Module):
         elif time > self.config.max_seq_len:
             raise ValueError(f"{time} tokens exceed the context of {self.config.max_seq_len}; pass a shorter window")
         elif real is None:
-            positions = raw(arange(time, device=ids.device))[None]
+            positions = np.arange(time)[None]
         else:
-            positions, attention_mask = repeated(positions_of, real), Tensor(real, device=ids.device)[:, None, None]
+            positions, attention_mask = positions_of(real), Tensor(real, device=ids.device)[:, None, None]
         if documents is not None:
             owners = as_ids(documents, 2**63 - 1, "cpu", what="document id")
             owners = owners if owners.ndim == 2 else owners[None]
-            positions = repeated(_positions_by_document, raw(owners), ids.shape, real, cache and positions)
+            positions = _positions_by_document(owners.numpy(), ids.shape, real, cache and positions)
             attention_mask = Documents(owners.to(ids.device), attention_mask)
-        placed = Tensor.wrap(to_device(positions, ids.device))
-        if real is not None or cache is not None:
-            placed = placed.maximum(0)  # padding may have any position
+        # Padding may have any position.
+        placed = positions.maximum(0) if isinstance(positions, Tensor) else Tensor(positions.clip(0), device=ids.device)
         with kept_in(cache):
             return self.features(ids, placed, attention_mask, cache), real
 
@@ -170,7 +170,7 @@ class LanguageModel(nn.Module):
         if any(isinstance(module, History) for module in self.modules()):
             if documents is not None:
                 raise ValueError("a History would look from one document into the next; give each its own row")
-            repeated(_check_padding_is_last, real)
+            _check_padding_is_last(real)
 
     # Generating
 
@@ -197,6 +197,8 @@ class LanguageModel(nn.Module):
         prompts, _ = request.as_prompts(prompt)
         if len(prompts) != 1:
             raise ValueError(f"stream takes one prompt, and got {len(prompts)}; generate takes a batch")
+        if options.get("details"):
+            raise TypeError("stream yields ids alone; generate(..., details=True) gives the details")
         (result,), steps = request.start(self, prompts, max_new_tokens, **options)
         return (result.new_ids[-1] for _ in steps)
 

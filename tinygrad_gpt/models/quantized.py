@@ -1,19 +1,25 @@
 """int8 weights, for inference. Decoding is bound by reading the weights, and these are a quarter of the bytes."""
 
 import math
+from typing import NoReturn
 
 import numpy as np
 
 from tinygrad_gpt.backend import Array, array_module, product
-from tinygrad_gpt.kernels.dispatch import kernels_in
-from tinygrad_gpt.kernels.inference import INT8_GROUP, refuse_backward
 from tinygrad_gpt.nn.ids import as_ids
 from tinygrad_gpt.nn.layers import Embedding, Linear
-from tinygrad_gpt.nn.module import Buffer, Module
+from tinygrad_gpt.nn.module import Module
+from tinygrad_gpt.nn.parameter import Buffer
 from tinygrad_gpt.tensor import Operand, Rule, Tensor, fused, op
 
 ROWS_AT_ONCE = 256  # keeps the temporaries small
 MAX_EXACT_ROWS = 4  # with more, arithmetic is the limit, so the input is rounded to int8 too
+INT8_GROUP = 64  # neighbouring inputs that then share a scale
+NO_TRAINING = "a quantized model is for inference only; load it again without quantizing to train or save it"
+
+
+def refuse_backward(*_: object) -> NoReturn:
+    raise RuntimeError(NO_TRAINING)
 
 
 class Int8Weight(Module):
@@ -42,7 +48,6 @@ class Int8Weight(Module):
         return ", ".join(map(str, self.values.shape))
 
 
-@kernels_in("int8", "linear")
 @op
 def int8_linear(
     x: Array, values: Array, row_scale: Array, column_scale: Array, column_mean: Array, bias: Array
@@ -65,7 +70,6 @@ def round_to_int8(x: Array, column_scale: Array) -> Rule:
     return (rounded.reshape(scaled.shape)[..., :width] / column_scale).astype(x.dtype), refuse_backward, None
 
 
-@kernels_in("int8")
 @fused
 def rounded_int8_linear(
     x: Tensor, values: Tensor, row_scale: Tensor, column_scale: Tensor, column_mean: Tensor, bias: Tensor | None

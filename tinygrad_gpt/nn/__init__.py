@@ -60,7 +60,9 @@ from tinygrad_gpt.nn.losses import (
     NLLLoss,
     SmoothL1Loss,
 )
-from tinygrad_gpt.nn.module import Buffer, Module, Parameter, evaluating
+from tinygrad_gpt.nn.module import Module, evaluating
+from tinygrad_gpt.nn.parameter import Buffer, Parameter
+from tinygrad_gpt.nn.recomputation import recompute
 from tinygrad_gpt.nn.transformer import FeedForward, SwiGLU, TransformerBlock
 
 __all__ = [
@@ -136,4 +138,5 @@ __all__ = [
     "init",
     "log_value",
     "merged_lora",
+    "recompute",
 ]

@@ -3,7 +3,7 @@
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.module import Module
 from tinygrad_gpt.tensor import Tensor
-from tinygrad_gpt.tensor.pytorch import takes_dim
+from tinygrad_gpt.tensor.spellings import takes_dim
 
 
 class _Activation(Module):

@@ -4,20 +4,10 @@ A mask broadcasts to (batch, heads, time, time), and True in it means attend. Wi
 causal and drops nothing, and padding is told to the cache, not given as a mask. `Documents` work with a cache.
 """
 
-import warnings
-
-from tinygrad_gpt.backend import random
 from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.cache import LayerCache
-from tinygrad_gpt.nn.functional.attention import (
-    DistanceBias,
-    Documents,
-    check_mask_or_cache,
-    check_window,
-    self_attention,
-    split_heads,
-)
+from tinygrad_gpt.nn.functional.attention import DistanceBias, Documents, check_window
 from tinygrad_gpt.nn.functional.layers import check_probability
 from tinygrad_gpt.nn.functional.positions import Rotation
 from tinygrad_gpt.nn.layers import Linear, RMSNorm
@@ -28,21 +18,16 @@ Mask = Operand | Documents | None
 
 
 class _SelfAttention(Module):
-    """`window` and `distance_bias` are those of `F.scaled_dot_product_attention`. The bias may be assigned later."""
+    """`window` and `distance_bias` are those of `F.scaled_dot_product_attention`. Both may be assigned later."""
 
     embed_dim: int
     dropout: float
     out_proj: Linear
     distance_bias: DistanceBias | None = None
-    _reach: int | None = None  # the window. A subclass that masks by itself is likely to have its own `window`
+    window: int | None = None
 
     def set_window(self, window: int | None) -> None:
-        self._reach = check_window(window)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name == "window" and type(self) in (MultiHeadAttention, GroupedQueryAttention):
-            warnings.warn(f"attention does not read this attribute; call set_window({value!r})", stacklevel=2)
-        super().__setattr__(name, value)
+        self.window = check_window(window)
 
     def _check_call(self, x: Tensor, is_causal: object, cache: LayerCache | None) -> None:
         if isinstance(is_causal, Tensor):
@@ -58,12 +43,12 @@ class _SelfAttention(Module):
         """(batch, heads, time, head size) of each -> (batch, time, embed_dim)"""
         p = self.dropout if self.training else 0.0
         y = F.scaled_dot_product_attention(
-            q, k, v, mask, p, is_causal, None, True, distance_bias=self.distance_bias, window=self._reach, cache=cache
+            q, k, v, mask, p, is_causal, None, True, distance_bias=self.distance_bias, window=self.window, cache=cache
         )
         return self.out_proj(y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1))
 
     def extra_repr(self) -> str:
-        return "" if self._reach is None else f", window={self._reach}"
+        return "" if self.window is None else f", window={self.window}"
 
 
 class MultiHeadAttention(_SelfAttention):
@@ -82,20 +67,13 @@ class MultiHeadAttention(_SelfAttention):
         self.embed_dim, self.num_heads, self.dropout = embed_dim, num_heads, check_probability(dropout)
         self.in_proj = Linear(embed_dim, 3 * embed_dim, bias)  # queries, keys and values, in one product
         self.out_proj = Linear(embed_dim, embed_dim, bias)
-        self._reach, self.distance_bias = check_window(window), distance_bias
+        self.window, self.distance_bias = check_window(window), distance_bias
 
     def forward(self, x: Tensor, mask: Mask = None, is_causal: bool = False, cache: LayerCache | None = None) -> Tensor:
         self._check_call(x, is_causal, cache)
-        if self._reach is not None or self.distance_bias is not None or isinstance(mask, Documents):
-            q, k, v = split_heads(self.in_proj(x), self.num_heads)
-            return self._attend(q, k, v, mask, is_causal, cache)
-        check_mask_or_cache(mask, cache)
-        p = self.dropout if self.dropout and self.training else 0.0
-        seed = random.next_seed(x.device) if p else None
-        y = self_attention(
-            self.in_proj(x), mask, num_heads=self.num_heads, is_causal=is_causal, p=p, seed=seed, cache=cache
-        )
-        return self.out_proj(y)
+        heads = self.in_proj(x).reshape(*x.shape[:2], 3 * self.num_heads, -1).swapaxes(1, 2)
+        q, k, v = heads.split(3, axis=1)  # each (batch, heads, time, head size)
+        return self._attend(q, k, v, mask, is_causal, cache)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}{super().extra_repr()}"
@@ -135,7 +113,7 @@ class GroupedQueryAttention(_SelfAttention):
         self.v_proj = Linear(embed_dim, num_kv_heads * self.head_dim, qkv_bias)
         self.q_norm, self.k_norm = (RMSNorm(self.head_dim, norm_eps, norm_gain) if qk_norm else None for _ in range(2))
         self.out_proj = Linear(num_heads * self.head_dim, embed_dim, bias=False)
-        self._reach, self.distance_bias = check_window(window), distance_bias
+        self.window, self.distance_bias = check_window(window), distance_bias
 
     def forward(
         self,

@@ -1,6 +1,5 @@
 """What a layer has to tell the training loop besides its output: auxiliary losses, and values to log."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -37,10 +36,9 @@ def add_loss(name: str, loss: Tensor, weight: float = 1.0) -> None:
     if collected := context().collector:
         collected.losses.append(loss.reshape(()) * weight)
     elif loss.requires_grad and context().grad_enabled:
-        warnings.warn(
-            f"nothing collects the auxiliary loss {name!r}, so it is not trained on. Run the model under "
-            "`with nn.collect() as extras:` and call `extras.added_to(loss).backward()`, or else under `no_grad()`",
-            stacklevel=2,
+        raise RuntimeError(
+            f"nothing collects the auxiliary loss {name!r}, so it would not be trained on. Run the model under "
+            "`with nn.collect() as extras:` and call `extras.added_to(loss).backward()`, or else under `no_grad()`"
         )
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_gpt.backend import Array, DType, array_module, as_dtype, device_module, device_of, to_device
-from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.replaying import depends_on, refuse_replay, repeated
-from tinygrad_gpt.tensor import Rule, Tensor, op, where
+from tinygrad_gpt.backend import Array, DType, Shape, array_module, as_dtype, device_module, device_of
+from tinygrad_gpt.tensor import Rule, Tensor, where
+from tinygrad_gpt.tensor.operation import waiting
+from tinygrad_gpt.tensor.pending import computed
 
 PADDING = -1  # the position of a token that is not there
 
@@ -38,11 +38,11 @@ class LayerCache(NamedTuple):
 
     keys: Array  # (batch, heads, capacity, head size)
     values: Array
-    positions: Array  # (batch, time): where this pass's tokens go
+    positions: Tensor  # (batch, time): where this pass's tokens go
     end: int  # no row has tokens past this
 
-    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Store (batch, heads, time, head size) of each. Gives all so far, and the mask of what each token sees."""
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store (batch, heads, time, head size) of each. Gives all so far."""
         batch, heads, _, size = self.keys.shape
         expected = (batch, heads, self.positions.shape[1], size)
         if (keys.shape, values.shape, keys.dtype) != (expected, expected, self.keys.dtype):
@@ -50,17 +50,12 @@ class LayerCache(NamedTuple):
                 f"the cache expects {self.keys.dtype} keys and values of shape {expected}; got {keys.dtype} of "
                 f"{keys.shape} and {values.shape}. Make it with this model's new_cache()"
             )
-        refuse_replay("attention over the cache has no kernel for this dtype, or needs a gradient")
-        visible = array_module(self.keys).arange(self.end) <= self.positions[:, None, :, None]
-        keys, values = (
-            store(new, Tensor.wrap(old[:, :, : self.end]), positions=self.positions)
-            for new, old in ((keys, self.keys), (values, self.values))
-        )
-        return keys, values, Tensor.wrap(visible)
+        stored = Tensor.wrap(self.keys[:, :, : self.end]), Tensor.wrap(self.values[:, :, : self.end])
+        return store(keys, stored[0], self.positions), store(values, stored[1], self.positions)
 
 
-@op
-def store(new: Array, stored: Array, *, positions: Array) -> Rule:
+@waiting
+def store(new: Array, stored: Array, positions: Array) -> Rule:
     """Write `new` into `stored`. Gradients reach this pass's tokens; those of earlier passes are constants."""
     xp, shape = array_module(new), new.shape
     rows, times = xp.nonzero(positions != PADDING)
@@ -72,13 +67,13 @@ def store(new: Array, stored: Array, *, positions: Array) -> Rule:
         result[rows, :, times] = grad[rows, :, slots]
         return result
 
-    return stored.copy(), backward, None
+    return stored.copy(), backward, None, None
 
 
 @store.on_tensors
-def _(new: Tensor, stored: Tensor, *, positions: Array) -> Rule:
+def _(new: Tensor, stored: Tensor, positions: Tensor) -> Rule:
     """Only the gradient is used, since the cache must not be written again."""
-    slots = Tensor.wrap(positions)[:, None, :, None]
+    slots = positions[:, None, :, None]
     return stored, lambda grad: where(slots != PADDING, grad.gather(2, slots.clip(0).broadcast_to(new.shape)), 0), None
 
 
@@ -105,21 +100,14 @@ class KVCache:
         self.missed_by: set[str] = set()  # the kinds of attention layer that ran in one of its passes without it
         self._states: dict[tuple[Hashable, int], Array] = {}  # of `History` layers, shared with every view
         self._batch_size, self._first_row = batch_size, 0
-        self._pass: tuple[Array, int] | None = None
-        self._pinned: Array | None = None
+        self._pass: tuple[Tensor, int] | None = None
+        self._pinned: Tensor | None = None
 
     def advance(self, time: int, mask: NDArray[np.bool_] | None = None) -> Array:
         """Begin a forward pass of `time` tokens a row, real where `mask` is True. Gives their positions."""
         if self._pinned is not None:
             self._pass = self._pinned, self.capacity
             return self._pinned
-        depends_on(self.lengths, time, mask)
-        positions: Array = repeated(self._add_tokens, time, mask)
-        end = self.capacity if context().recording else max(int(self.lengths.max()), 1)  # a replay may go further
-        self._pass = to_device(positions, device_of(self.keys)), end
-        return positions
-
-    def _add_tokens(self, time: int, mask: NDArray[np.bool_] | None) -> Array:
         if mask is None:
             positions, lengths = self.lengths[:, None] + np.arange(time), self.lengths + time
         else:
@@ -131,26 +119,26 @@ class KVCache:
                 "reset() it and feed a shorter window, as generate() does"
             )
         self.lengths[:] = lengths
+        self._pass = Tensor(positions, device=device_of(self.keys)), max(end, 1)
         return positions
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         """A pass that fails has filled only some layers, so its tokens must not count."""
-        before = self.lengths.copy() if self._pinned is None else None
+        before = self.lengths.copy()
         try:
             yield
         except BaseException:
-            if before is not None:
-                self.lengths[:] = before
+            self.lengths[:] = before
             raise
 
-    def _this_pass(self) -> tuple[Array, int]:
+    def _this_pass(self) -> tuple[Tensor, int]:
         if self._pass is None:
             raise RuntimeError("call cache.advance(time) at the start of each forward pass")
         return self._pass
 
     @property
-    def positions(self) -> Array:
+    def positions(self) -> Tensor:
         """(batch, time): where this pass's tokens go."""
         return self._this_pass()[0]
 
@@ -158,7 +146,7 @@ class KVCache:
         positions, end = self._this_pass()
         return LayerCache(self.keys[layer], self.values[layer], positions, end)
 
-    def state(self, owner: tuple[Hashable, int], shape: tuple[int, ...], dtype: DType) -> Array:
+    def state(self, owner: tuple[Hashable, int], shape: Shape, dtype: DType) -> Array:
         """An array of this shape for each row, which starts as zeros. `owner` is a layer, and which call of it."""
         if owner not in self._states:
             if int(self.positions[:, 0].max()) > 0:
@@ -170,7 +158,7 @@ class KVCache:
         return (layer, 0) in self._states
 
     def reset(self) -> None:
-        repeated(self.lengths.fill, 0)
+        self.lengths.fill(0)
 
     def row(self, index: int) -> Self:
         """A cache of one row that shares this one's memory."""
@@ -179,19 +167,18 @@ class KVCache:
         view._first_row += index
         return view
 
-    def at(self, positions: Array) -> Self:
+    def at(self, positions: Tensor) -> Self:
         """A view whose every pass is at these (batch, 1) positions, which the caller keeps on the device."""
         view = copy.copy(self)
-        view._pinned, view.lengths = positions, positions[:, 0]
+        view._pinned = positions
         return view
 
     def copy_row(self, source: int, target: int) -> None:
-        refuse_replay("it copies a row of a cache")
         length = self.lengths[target] = self.lengths[source]
         for stored in (self.keys, self.values):
-            stored[:, target, :, :length] = stored[:, source, :, :length]
+            computed(stored, to_write=True)[:, target, :, :length] = stored[:, source, :, :length]
         for state in self._states.values():
-            state[self._first_row + target] = state[self._first_row + source]
+            computed(state, to_write=True)[self._first_row + target] = state[self._first_row + source]
 
     def __repr__(self) -> str:
         return f"KVCache(layers={len(self.keys)}, capacity={self.capacity}, lengths={self.lengths.tolist()})"

@@ -3,10 +3,10 @@
 from tinygrad_gpt.backend import DType, wide_dtype
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn import init
-from tinygrad_gpt.nn.functional.channel_norms import overwrite
-from tinygrad_gpt.nn.module import Buffer, Module
+from tinygrad_gpt.nn.module import Module
+from tinygrad_gpt.nn.parameter import Buffer
 from tinygrad_gpt.tensor import Tensor, ones, zeros
-from tinygrad_gpt.tensor.elementwise import float_dtype
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
 
 
 class _ChannelNorm(Module):
@@ -53,10 +53,10 @@ class _BatchNorm(_ChannelNorm):
         batches, by_batch = self.num_batches_tracked, self.training or self.running_mean is None
         momentum: float | Tensor = self.momentum or 0.0
         if self.training and batches is not None and self.momentum is None:
-            momentum = 1 / (batches + 1).astype(wide_dtype(float_dtype(x)))
+            momentum = 1 / (batches + 1).to(wide_dtype(float_dtype(x)))
         y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, by_batch, momentum, self.eps)
         if self.training and batches is not None:
-            overwrite(batches, batches + 1)
+            batches += 1
         return y
 
     def extra_repr(self) -> str:

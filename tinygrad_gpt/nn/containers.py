@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, Self, TypeVar
 
-from tinygrad_gpt.nn.module import Module, Parameter
+from tinygrad_gpt.nn.module import Module
+from tinygrad_gpt.nn.parameter import Parameter
 from tinygrad_gpt.tensor import Tensor
 
 Item = TypeVar("Item", Module, Parameter)

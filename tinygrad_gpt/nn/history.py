@@ -6,11 +6,10 @@ from contextlib import contextmanager
 
 from tinygrad_gpt.backend import Array, array_module
 from tinygrad_gpt.backend.context import context, switched
-from tinygrad_gpt.backend.replaying import repeated
 from tinygrad_gpt.nn.cache import PADDING, KVCache
 from tinygrad_gpt.nn.module import Module
 from tinygrad_gpt.tensor import Tensor, concatenate, zeros
-from tinygrad_gpt.tensor.tensor import raw
+from tinygrad_gpt.tensor.operation import routine
 
 
 class History(Module):
@@ -37,7 +36,7 @@ class History(Module):
         if (current := context().history) is None:
             return zeros(len(like), self.length, *like.shape[2:], dtype=like.dtype, device=like.device)
         current.waiting.add(self)
-        return Tensor.wrap(repeated(_read, current.state(self, like), current.positions, self.length))
+        return Tensor.wrap(_read(current.state(self, like), current.positions, self.length))
 
     def last(self, like: Tensor) -> Tensor | None:
         """The newest of those, (batch, ...). None in a pass that has no cache, which spares a scan its zeros."""
@@ -46,7 +45,7 @@ class History(Module):
     def keep(self, values: Tensor) -> None:
         """Store a value for each token of this pass."""
         if (current := context().history) is not None:
-            repeated(_write, current.state(self, values), current.positions, self.length, raw(values))
+            _write(current.state(self, values), current.positions, self.length, values)
             current.waiting.discard(self)
             current.calls[self] += 1
 
@@ -58,11 +57,13 @@ class History(Module):
 # to. Since it goes by position, as keys do, a row can be cut short, and a pass can be repeated.
 
 
+@routine
 def _read(state: Array, positions: Array, length: int) -> Array:
     xp = array_module(state)
     return state[xp.arange(len(state))[:, None], xp.maximum(positions[:, :1], 0) + xp.arange(length)]
 
 
+@routine
 def _write(state: Array, positions: Array, length: int, values: Array) -> None:
     xp = array_module(state)
     state[xp.arange(len(state))[:, None], xp.where(positions == PADDING, -1, positions + length)] = values

@@ -4,57 +4,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinygrad_gpt.backend import Array
-from tinygrad_gpt.kernels import VJP
-from tinygrad_gpt.tensor import Rule, Tensor, op
+from tinygrad_gpt.tensor import Rule, Tensor
+from tinygrad_gpt.tensor.hooks import HookHandle
+from tinygrad_gpt.tensor.operation import VJP, waiting
 
-Hook = Callable[..., Any]
 Gradients = tuple[Tensor | None, ...]
 
 
-class HookHandle:
-    """True until it is removed. It holds the hook itself, so it still works on a layer that took the hook over."""
-
-    has_replaced = False  # has the hook ever returned something, and not only watched?
-
-    def __init__(self, hook: Hook, when: str = "forward", with_kwargs: bool = False) -> None:
-        if not callable(hook):
-            raise TypeError(f"a hook is a function; got {type(hook).__name__}")
-        self.hook: Hook | None = hook
-        self.when, self.with_kwargs = when, with_kwargs
-
-    def __bool__(self) -> bool:
-        return self.hook is not None
-
-    def remove(self) -> None:
-        self.hook = None
-
-    def __enter__(self) -> "HookHandle":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.remove()
-
-
-def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_with_hooks(module: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for handle in _handles(module, "before forward"):
-        if (new := _call(handle, module, args, *[kwargs] * handle.with_kwargs)) is not None:
+        if (new := handle.call(module, args, *[kwargs] * handle.with_kwargs)) is not None:
             args, kwargs = new if handle.with_kwargs else (_as_tuple(new), kwargs)
     watcher = _GradientWatcher(module, args) if _handles(module, "before backward", "backward") else None
-    output = module.forward(*(watcher.inputs if watcher else args), **kwargs)
+    output = forward(*(watcher.inputs if watcher else args), **kwargs)
     for handle in _handles(module, "forward"):
-        if (new := _call(handle, module, args, *[kwargs] * handle.with_kwargs, output)) is not None:
+        if (new := handle.call(module, args, *[kwargs] * handle.with_kwargs, output)) is not None:
             output = new
     return watcher.watch_output(output) if watcher else output
 
 
 def _handles(module: Any, *when: str) -> list[HookHandle]:
     return [handle for handle in module._hooks if handle and handle.when in when]
-
-
-def _call(handle: HookHandle, *arguments: Any) -> Any:
-    answer = None if handle.hook is None else handle.hook(*arguments)  # an earlier hook may have removed it
-    handle.has_replaced |= answer is not None and handle.when.endswith("forward")
-    return answer
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -82,7 +52,7 @@ class _GradientWatcher:
 
     def before_backward(self, grads: Gradients) -> Gradients:
         for handle in _handles(self.module, "before backward"):
-            grads = _replaced(grads, _call(handle, self.module, grads))
+            grads = _replaced(grads, handle.call(self.module, grads))
         self.grad_output = grads
         if self.no_grad_input is not None:  # the backward pass will not reach the inputs
             self.after_backward(self.no_grad_input)
@@ -90,7 +60,7 @@ class _GradientWatcher:
 
     def after_backward(self, grads: Gradients) -> Gradients:
         for handle in _handles(self.module, "backward"):
-            grads = _replaced(grads, _call(handle, self.module, grads, self.grad_output))
+            grads = _replaced(grads, handle.call(self.module, grads, self.grad_output))
         return grads
 
 
@@ -118,12 +88,12 @@ def _intercepted(values: Sequence[Any], change: Callable[[Gradients], Gradients]
     return tuple(map(dict(zip(places, new, strict=True)).get, range(count), values))
 
 
-@op
+@waiting
 def intercept(*values: Array, change: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Rule:
     def backward(grads: Sequence[Array], *_: Any) -> list[Array]:
-        return [grad.data.copy() for grad in change([Tensor(grad) for grad in grads])]  # a hook may keep either
+        return [grad.detach().copy()._data for grad in change([Tensor(grad) for grad in grads])]  # a hook may keep either
 
-    return values, VJP(backward)
+    return tuple(x.copy() for x in values), VJP(backward)
 
 
 @intercept.on_tensors

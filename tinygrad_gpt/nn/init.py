@@ -7,7 +7,8 @@ import numpy as np
 
 from tinygrad_gpt.backend import DType, random
 from tinygrad_gpt.backend.context import Switch, context, switched
-from tinygrad_gpt.nn.module import Module, Parameter
+from tinygrad_gpt.nn.module import Module
+from tinygrad_gpt.nn.parameter import Parameter
 from tinygrad_gpt.tensor import Tensor
 
 __all__ = [
@@ -92,12 +93,15 @@ def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float 
     if not (a < b and std > 0):
         raise ValueError(f"trunc_normal_ needs a < b and a std above 0; got a={a}, b={b} and std={std}")
     if context().initializing:
-        from scipy.special import ndtr, ndtri  # slow to import
+        import statistics  # slow to import
 
-        side = -1 if a > mean else 1  # the normal's distribution function is accurate below the mean
-        low, high = sorted(ndtr(side * (x - mean) / std) for x in (a, b))
-        chances = random.generator().uniform(low, high, tensor.shape)
-        tensor.assign((mean + side * std * ndtri(chances)).clip(a, b))
+        normal, side = statistics.NormalDist(), -1 if a > mean else 1  # its distribution is accurate below the mean
+        low, high = sorted(0.5 * math.erfc(-side * (x - mean) / std / math.sqrt(2)) for x in (a, b))
+        values = (generator := random.generator()).normal(mean, std, tensor.shape)
+        outside = (values < a) | (values > b)  # these are drawn again, from within the bounds
+        chances = generator.uniform(low, high, outside.sum()).clip(1e-300, 1 - 2**-53)
+        values[outside] = mean + side * std * np.fromiter(map(normal.inv_cdf, chances.data), float)
+        tensor.assign(values.clip(a, b))
     return tensor
 
 

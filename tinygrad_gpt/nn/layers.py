@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from tinygrad_gpt.backend import DType
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn import init
-from tinygrad_gpt.nn.activations import GELU, ReLU, SiLU, SquaredReLU  # noqa: F401
 from tinygrad_gpt.nn.functional.layers import check_probability
 from tinygrad_gpt.nn.functional.norms import RMS_EPS
 from tinygrad_gpt.nn.functional.positions import Rotation, position_angles
 from tinygrad_gpt.nn.ids import as_ids
 from tinygrad_gpt.nn.module import Module
 from tinygrad_gpt.tensor import Operand, Tensor, where
-from tinygrad_gpt.tensor.tensor import as_shape
+from tinygrad_gpt.tensor.spellings import as_shape
 
 
 class Linear(Module):
@@ -59,7 +58,7 @@ class Embedding(Module):
             if not -num_embeddings <= padding_idx < num_embeddings:
                 raise ValueError(f"padding_idx must be one of the {num_embeddings} rows; got {padding_idx}")
             self.padding_idx = padding_idx % num_embeddings
-            self.weight.data[padding_idx] = 0
+            self.weight.detach()[padding_idx] = 0
         init.place(self, device, dtype)
 
     def forward(self, ids: Operand) -> Tensor:
@@ -136,7 +135,7 @@ class RotaryEmbedding(Module):
 
     def forward(self, positions: Tensor, dtype: DType = "float32") -> Rotation:
         angles = position_angles(positions, self.head_dim, self.base, self.frequencies)
-        return angles.cos().astype(dtype), angles.sin().astype(dtype)
+        return angles.cos().to(dtype), angles.sin().to(dtype)
 
     def extra_repr(self) -> str:
         return f"{self.head_dim}, base={self.base}"

@@ -8,7 +8,8 @@ from typing import Any, Self, TypeVar
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn import init
 from tinygrad_gpt.nn.layers import Linear
-from tinygrad_gpt.nn.module import Module, Parameter
+from tinygrad_gpt.nn.module import Module
+from tinygrad_gpt.nn.parameter import Parameter
 from tinygrad_gpt.tensor import Tensor, no_grad
 
 Model = TypeVar("Model", bound=Module)

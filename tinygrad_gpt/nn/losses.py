@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad_gpt.nn import functional as F
-from tinygrad_gpt.nn.module import Buffer, Module
+from tinygrad_gpt.nn.module import Module
+from tinygrad_gpt.nn.parameter import Buffer
 from tinygrad_gpt.tensor import Operand, Tensor
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -10,15 +13,16 @@ import numpy as np
 
 from tinygrad_gpt.backend import DType, as_dtype, is_array, is_float
 from tinygrad_gpt.backend.context import Switch, context, switched
-from tinygrad_gpt.kernels.dispatch import is_ours
 from tinygrad_gpt.nn import printing
-from tinygrad_gpt.nn.hooks import Hook, HookHandle, call_with_hooks
-from tinygrad_gpt.nn.parameter import Buffer, Parameter, State, as_kind_of
+from tinygrad_gpt.nn.hooks import call_with_hooks
+from tinygrad_gpt.nn.parameter import Buffer, Parameter, State, in_place_of, running
 from tinygrad_gpt.nn.pytorch import PyTorchNames
 from tinygrad_gpt.tensor import Operand, Tensor, zeros_like
-from tinygrad_gpt.tensor.tensor import device_and_dtype
-
-__all__ = ["Buffer", "Module", "Parameter", "check_state", "evaluating"]
+from tinygrad_gpt.tensor.hooks import Hook, HookHandle
+from tinygrad_gpt.tensor.operation import is_ours
+from tinygrad_gpt.tensor.pending import computed
+from tinygrad_gpt.tensor.spellings import device_and_dtype
+from tinygrad_gpt.tensor.writing import rebind
 
 Found = TypeVar("Found")
 Output = TypeVar("Output", covariant=True)
@@ -35,6 +39,7 @@ class _Forwards(Protocol[Output]):
     """Tells type checkers that calling a Module gives what its forward() gives."""
 
     _hooks: tuple[HookHandle, ...]
+    _through: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Output: ...
 
@@ -45,18 +50,22 @@ def evaluating() -> Switch:
 
 
 class Module(PyTorchNames):
-    replayable = False  # True lets `capture` skip a subclass's own Python, which must then only call ops
     cache_safe = False  # True says that a subclass's own Python sees earlier tokens only through attention or `History`
     _training = True
     _hooks: tuple[HookHandle, ...] = ()
+    _through: Any = None  # what calls `forward`, such as `recompute`
+    _saved: Mapping[str, type] = {}  # the kind of each Parameter and Buffer in its lists and dicts
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a forward() method")
 
     def __call__(self: _Forwards[Output], *args: Any, **kwargs: Any) -> Output:
-        if recording := context().recording:
-            recording.watch(self)
-        output: Output = call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
+        forward = self.forward if self._through is None else functools.partial(self._through, self.forward)
+        (modules := running.modules).append(self)
+        try:
+            output: Output = call_with_hooks(self, forward, args, kwargs) if self._hooks else forward(*args, **kwargs)
+        finally:
+            modules.pop()
         return output
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -65,12 +74,36 @@ class Module(PyTorchNames):
         is_number = isinstance(old, Buffer) and isinstance(value, np.generic | float | int)
         is_values = isinstance(value, Tensor) or is_array(value) or is_number
         if isinstance(old, State) and is_values and not isinstance(value, State):
-            value = as_kind_of(old, value)
-            if isinstance(old, Parameter) and old.requires_grad and not value.requires_grad:
-                value.requires_grad = is_float(value.dtype)
-                message = f"{name} is now a new Parameter, which no earlier optimizer or tied layer has"
-                warnings.warn(f"{message}; write {name}.assign(values) to change the old one", stacklevel=2)
-        super().__setattr__(name, value)
+            value = in_place_of(old, value, name)
+        if isinstance(value, Parameter):
+            value.holders = weakref.WeakSet([*value.holders, self])
+            if isinstance(old, Parameter):
+                old.replacement, value.replacement = value, None
+        super().__setattr__(name, self._still_saved(name, value) if type(value) in (list, dict, tuple) else value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """So that the Parameters of a copy know their Modules too."""
+        vars(self).update(state)
+        for value in state.values():
+            if isinstance(value, Parameter):
+                value.holders = weakref.WeakSet([*value.holders, self])
+
+    def _still_saved(self, name: str, value: Any) -> Any:
+        """A list does not say when an item is replaced. So a Tensor that is found where a Buffer was becomes one."""
+        if type(value) in (list, dict):
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if (new := self._still_saved(f"{name}.{key}", item)) is not item:
+                    value[key] = new
+        elif type(value) is tuple and any(isinstance(item, Tensor | list | dict | tuple) for item in value):
+            items = [self._still_saved(f"{name}.{at}", item) for at, item in enumerate(value)]
+            return value if all(map(operator.is_, items, value)) else tuple(items)
+        elif isinstance(value, State) and self._saved.get(name) is not type(value):
+            vars(self)["_saved"] = {**self._saved, name: type(value)}
+        elif type(value) is Tensor and name in self._saved:
+            if issubclass(self._saved[name], Parameter):
+                raise TypeError(f"{name} was a Parameter, and is now a plain Tensor; change it with assign(values)")
+            return in_place_of(Buffer.wrap(value._data), value, name)
+        return value
 
     # Hooks. If one returns something, that replaces what it is shown.
 
@@ -95,14 +128,16 @@ class Module(PyTorchNames):
         return handle
 
     def is_stock(self, kind: type[Module]) -> bool:
-        """Is calling it exactly the library's `kind.forward`? Only then may a parent fuse it with its neighbours."""
+        """Is calling it exactly the library's `kind.forward`? Only then may anything else stand in for it."""
         unpatched = "forward" not in vars(self) and is_ours(kind.forward)
         return type(self) is kind and not any(self._hooks) and unpatched
 
     # Walking the attributes
 
     def _members(self) -> Iterator[tuple[str, Module | Tensor]]:
-        for name, value in vars(self).items():
+        for name, value in list(vars(self).items()):
+            if type(value) in (list, dict, tuple) and name != "_saved":
+                vars(self)[name] = value = self._still_saved(name, value)
             yield from _flatten(name, value)
 
     def _walk(self, prefix: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module | Tensor]]:
@@ -235,7 +270,7 @@ class Module(PyTorchNames):
             moved = detached.to(device, dtype if is_float(tensor.dtype) else None)
             if moved is not detached:
                 grad = tensor.grad
-                tensor.data = moved.data
+                rebind(tensor, computed(moved._data))
                 tensor.grad = grad
         return self
 

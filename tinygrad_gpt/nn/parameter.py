@@ -1,76 +1,84 @@
-"""The two kinds of Tensor that a Module saves, and how each stays saved when it is given a new value."""
+"""The two kinds of Tensor that a Module saves, and what becomes of other values that are put in their place."""
 
-import dis
-import functools
-import operator
-import sys
-import warnings
+import threading
+import weakref
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
 from tinygrad_gpt.backend import is_float
 from tinygrad_gpt.tensor import Operand, Tensor, no_grad
-from tinygrad_gpt.tensor.tensor import raw
+from tinygrad_gpt.tensor.graph import nodes_below
 
 
-def _augmented(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """`x *= y` means `x = x * y`. That updates `layer.weight`, but does nothing to a model if `x` is a variable."""
-
-    def augment(self: Tensor, other: Operand) -> Any:
-        caller = sys._getframe(1)
-        if _binds_a_variable(caller.f_code, caller.f_lasti):
-            self._augment(other)
-            message = (
-                f"this makes a new Tensor, and leaves the {type(self).__name__} as it was; write `p.data *= 0.5` "
-                "or `p.assign(values)` to change it, or `x = x * y` for a new Tensor"
-            )
-            warnings.warn(message, stacklevel=2)
-            return NotImplemented
-        if isinstance(self, Buffer) or (isinstance(other, Tensor) and other.requires_grad):
-            return as_kind_of(self, operation(self, other))
-        with no_grad():  # in place, so that optimizers and tied layers still have it
-            self.assign(operation(self, other))
-        return self
-
-    return augment
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[Any] = []  # those whose forward pass this thread is in, the innermost last
 
 
-@functools.lru_cache(256)
-def _binds_a_variable(code: CodeType, offset: int) -> bool:
-    """Does the statement at this place store to a name, and not to an attribute or an item?"""
-    stores = (x.opname for x in dis.get_instructions(code) if x.offset > offset and x.opname.startswith("STORE_"))
-    return next(stores, "") not in ("STORE_ATTR", "STORE_SUBSCR")
+running = _Running()
 
 
-class State(Tensor):
-    """A Tensor that is in its Module's `state_dict`."""
+def _update(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`layer.weight *= 0.5` needs no `no_grad`. In a forward pass it is more likely a slip, and is refused."""
 
-    __slots__ = ()
-    __iadd__, __isub__, __imul__ = map(_augmented, (operator.add, operator.sub, operator.mul))
-    __itruediv__, __ipow__, __imatmul__ = map(_augmented, (operator.truediv, operator.pow, operator.matmul))
-    __ifloordiv__, __imod__ = map(_augmented, (operator.floordiv, operator.mod))
+    def update(weight: Tensor, other: Operand) -> Tensor:
+        if running.modules or not weight.is_leaf or (isinstance(other, Tensor) and other.requires_grad):
+            return write(weight, other)
+        with no_grad():
+            return write(weight, other)
+
+    return update
 
 
-class Parameter(State):
+class Parameter(Tensor):
     """A Tensor that its Module saves and that optimizers update."""
 
-    __slots__ = ()
+    is_optimized = False  # has an optimizer been given it?
+    replacement: "Parameter | None" = None  # what has taken its place in its Module
+    holders: "weakref.WeakSet[Any] | tuple[()]" = ()  # the Modules that it has been an attribute of
 
     def __init__(self, data: Any, requires_grad: bool = True, **options: Any) -> None:
         super().__init__(data.detach() if isinstance(data, Tensor) else data, requires_grad, **options)
 
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = map(
+        _update, (Tensor.__iadd__, Tensor.__isub__, Tensor.__imul__, Tensor.__itruediv__, Tensor.__ipow__)
+    )
 
-class Buffer(State):
+    def is_held(self, times: int = 1) -> bool:
+        """Do its Modules have it under that many names or more? With two it is tied."""
+        return sum(value is self for module in self.holders for value in vars(module).values()) >= times
+
+
+class Buffer(Tensor):
     """A Tensor that its Module saves but does not train. A plain Tensor attribute is moved, but not saved."""
 
     __slots__ = ()
 
 
-def as_kind_of(old: Tensor, value: Operand) -> Tensor:
+State = Parameter | Buffer
+
+
+def in_place_of(old: Tensor, value: Operand, name: str) -> Any:
     """`value` as a Parameter or a Buffer, whichever `old` is, with its memory and its place in the graph."""
     if not isinstance(value, Tensor):
         value = Tensor(value, dtype=old.dtype if is_float(old.dtype) else None, device=old.device)
-    new = (Parameter if isinstance(old, Parameter) else Buffer).wrap(raw(value), value.version)
+    if isinstance(old, Parameter) and (loser := _who_would_miss(old, value)):
+        raise ValueError(
+            f"{name} would become a new Parameter, which {loser}. To change its values, write "
+            f"`{name}.assign(values)`; to replace it on purpose, write `{name} = nn.Parameter(values)`"
+        )
+    value.share(new := (Parameter if isinstance(old, Parameter) else Buffer).wrap(value._data))
     new.node = value.node
+    if isinstance(old, Parameter) and old.requires_grad:
+        new.requires_grad = is_float(new.dtype)
     return new
+
+
+def _who_would_miss(old: Parameter, value: Tensor) -> str | None:
+    """A value with a graph that reaches other weights too, as in meta-learning, passes its gradient on to `old`."""
+    if old.is_held(2):
+        return "the layer that it is tied to does not have"
+    if value.node is None:
+        return "its optimizer does not have" if old.is_optimized else None
+    leaves = [node for node in nodes_below(value.node) if not node.op]
+    return "is only a function of the old one, and cannot be trained" if leaves == [old.node] else None

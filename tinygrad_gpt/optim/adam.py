@@ -2,43 +2,39 @@
 
 import numpy as np
 
-from tinygrad_gpt.backend import Array, array_module, is_array, to_numpy, widened
+from tinygrad_gpt.backend import Array, array_module, device_module, is_array
 from tinygrad_gpt.backend.gpu import lasting
-from tinygrad_gpt.kernels.dispatch import kernels_in, routine
-from tinygrad_gpt.optim.built_in import BuiltIn, settings_for
-from tinygrad_gpt.optim.master import exactly
+from tinygrad_gpt.optim.elementwise import Elementwise, count_step
 from tinygrad_gpt.optim.optimizer import Group, Parameters
 from tinygrad_gpt.tensor import Tensor
 
 
-@kernels_in("optimizer")
-@routine
 def adam_update(
-    weights: list[Array],
-    grads: list[Array],
-    means: list[Array],
-    squares: list[Array],
-    steps: list[Array],  # on the device, since only the device knows whether a step was skipped
-    masters: list[Array | None],
-    skip: Array | None,
-    settings: Array,  # on the device too, so that a replay can change the rate
-) -> None:
-    if skip is not None and skip:
-        return
-    lr, beta1, beta2, eps, weight_decay, l2_penalty = to_numpy(settings).tolist()
-    for weight, grad, mean, square, step, master in zip(weights, grads, means, squares, steps, masters, strict=True):
-        with exactly(weight, master) as exact:
-            grad = widened(grad) + l2_penalty * exact if l2_penalty else widened(grad)
-            step += 1
-            mean += (1 - beta1) * (grad - mean)
-            square[...] = beta2 * square + (1 - beta2) * grad * grad
-            # Both averages start at zero, which makes them too small at first. The divisions undo that.
-            size = array_module(square).sqrt(square / (1 - beta2 ** int(step)))
-            exact *= 1 - lr * weight_decay
-            exact -= lr * (mean / (1 - beta1 ** int(step))) / (size + eps)
+    weight: Array,
+    grad: Array,
+    mean: Array,
+    square: Array,
+    step: int,
+    *,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    decoupled: bool,
+) -> tuple[Array, Array, Array]:
+    if decoupled:
+        weight = weight * (1 - lr * weight_decay)
+    else:
+        grad = grad + weight_decay * weight
+    mean = mean + (1 - beta1) * (grad - mean)
+    square = beta2 * square + (1 - beta2) * grad * grad
+    # Both averages start at zero, which makes them too small at first. The powers of the betas undo that.
+    size = array_module(square).sqrt(square) * (1 - beta2**step) ** -0.5
+    return weight - lr / (1 - beta1**step) * mean / (size + eps), mean, square
 
 
-class Adam(BuiltIn):
+class Adam(Elementwise):
     """Weight decay is added to the gradient."""
 
     decoupled = False
@@ -58,20 +54,17 @@ class Adam(BuiltIn):
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"betas must be two numbers from 0 up to, but not including, 1; got {group['betas']}")
 
-    def update(self, parameters: list[Tensor], group: Group, skip: Array | None = None) -> None:
-        weights, grads, masters = self._arrays(parameters)
-        states, xp = [self.state[parameter] for parameter in parameters], array_module(weights[0])
+    def update(self, parameters: list[Tensor], group: Group, skip: Tensor | None = None) -> None:
+        states = [self.state[parameter] for parameter in parameters]
         for state in states:
             if not is_array(state.get("step")):  # the first step, or the first since a load
-                with lasting(xp):
+                with lasting(xp := device_module(parameters[0].device)):
                     state["step"] = xp.asarray(state.get("step", 0), np.int64)
+        count_step(steps := [state["step"] for state in states], skip)
         means, squares = self._averages(parameters, "exp_avg"), self._averages(parameters, "exp_avg_sq")
-        settings = settings_for(parameters, lambda: self._settings(group))
-        adam_update(weights, grads, means, squares, [state["step"] for state in states], masters, skip, settings)
-
-    def _settings(self, group: Group) -> list[float]:
-        decay = (group["weight_decay"], 0.0) if self.decoupled else (0.0, group["weight_decay"])
-        return [group["lr"], *group["betas"], group["eps"], *decay]
+        settings = {name: group[name] for name in ("lr", "eps", "weight_decay")}
+        settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "decoupled": self.decoupled}
+        self._apply(adam_update, parameters, means, squares, steps, skip=skip, **settings)
 
 
 class AdamW(Adam):

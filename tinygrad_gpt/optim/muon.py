@@ -1,17 +1,11 @@
 """Muon: momentum, made orthogonal, so that every direction of a weight matrix learns at the same pace."""
 
-from tinygrad_gpt.backend import Array, to_numpy, widened
-from tinygrad_gpt.backend.replaying import made
-from tinygrad_gpt.kernels.dispatch import kernels_in, routine
-from tinygrad_gpt.kernels.generator.arrays import contiguous, like
-from tinygrad_gpt.optim.built_in import BuiltIn, settings_for
-from tinygrad_gpt.optim.master import exactly
+from tinygrad_gpt.backend import Array, wide_dtype
+from tinygrad_gpt.optim.elementwise import Elementwise
 from tinygrad_gpt.optim.optimizer import Group, Parameters
-from tinygrad_gpt.tensor import Tensor, fused
-from tinygrad_gpt.tensor.tensor import raw
+from tinygrad_gpt.tensor import Tensor, fused, stack
 
 
-@kernels_in("muon")
 @fused
 def orthogonalize(x: Tensor, *, coefficients: tuple[float, float, float], steps: int, eps: float) -> Tensor:
     """(..., rows, columns), with all singular values pushed toward 1 by Newton-Schulz iteration."""
@@ -25,38 +19,19 @@ def orthogonalize(x: Tensor, *, coefficients: tuple[float, float, float], steps:
     return x
 
 
-@kernels_in("optimizer")
-@routine
 def momentum_update(
-    grads: list[Array], averages: list[Array], directions: list[Array], skip: Array | None, settings: Array
-) -> None:
-    """Move each average toward its gradient, and write the direction in which to go."""
-    momentum, nesterov = to_numpy(settings).tolist()
-    for grad, average, direction in zip(map(widened, grads), averages, directions, strict=True):
-        if skip is not None and skip:
-            direction[...] = 0
-        else:
-            average += (1 - momentum) * (grad - average)
-            direction[...] = grad + momentum * (average - grad) if nesterov else average
+    weight: Array, grad: Array, average: Array, direction: Array, *, momentum: float, nesterov: bool
+) -> tuple[None, Array, Array]:
+    """Move the average toward the gradient, and give the direction in which to go."""
+    average = average + (1 - momentum) * (grad - average)
+    return None, average, grad + momentum * (average - grad) if nesterov else average
 
 
-@kernels_in("optimizer")
-@routine
-def descend(
-    weights: list[Array], steps: list[Array], masters: list[Array | None], skip: Array | None, settings: Array
-) -> None:
-    """Shrink each weight by its decay, and take its step."""
-    if skip is not None and skip:
-        return
-    shrink, rate = to_numpy(settings).tolist()
-    for weight, step, master in zip(weights, steps, masters, strict=True):
-        with exactly(weight, master) as exact:
-            if shrink != 1:
-                exact *= shrink
-            exact -= rate * step
+def descend(weight: Array, grad: Array, step: Array, *, rate: float, decay: float) -> tuple[Array]:
+    return (weight * (1 - decay) - rate * step,)
 
 
-class Muon(BuiltIn):
+class Muon(Elementwise):
     """For hidden matrices only. Give embeddings, the head, gains and biases to AdamW.
 
     `adjust_lr_fn` "original" scales the rate by the root of max(1, rows / columns), and "match_rms_adamw" so that
@@ -88,26 +63,18 @@ class Muon(BuiltIn):
         if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
             raise ValueError(f"adjust_lr_fn must be 'original' or 'match_rms_adamw'; got {group['adjust_lr_fn']!r}")
 
-    def _fixed_in_a_replay(self, group: Group) -> tuple[object, ...]:
-        return (*group["ns_coefficients"], group["ns_steps"], group["eps"])
-
-    def update(self, parameters: list[Tensor], group: Group, skip: Array | None = None) -> None:
+    def update(self, parameters: list[Tensor], group: Group, skip: Tensor | None = None) -> None:
         for shape in dict.fromkeys(parameter.shape for parameter in parameters):
             self._update_alike([parameter for parameter in parameters if parameter.shape == shape], group, skip)
 
-    def _update_alike(self, parameters: list[Tensor], group: Group, skip: Array | None) -> None:
+    def _update_alike(self, parameters: list[Tensor], group: Group, skip: Tensor | None) -> None:
         """Matrices of one shape are done as one batch."""
-        (rows, columns), (weights, grads, masters) = parameters[0].shape, self._arrays(parameters)
-        averages = self._averages(parameters, "momentum_buffer")
-        directions = made(like(averages[0], (len(parameters), rows, columns)))
-        settings = settings_for(parameters, lambda: [group["momentum"], group["nesterov"]])
-        momentum_update(grads, averages, list(directions), skip, settings)
+        (rows, columns), averages = parameters[0].shape, self._averages(parameters, "momentum_buffer")
+        directions = stack([parameter.grad for parameter in parameters]).to(wide_dtype(parameters[0].dtype))
+        settings = {"momentum": group["momentum"], "nesterov": bool(group["nesterov"])}
+        self._apply(momentum_update, parameters, averages, list(directions), skip=skip, **settings)
         options = {"coefficients": tuple(group["ns_coefficients"]), "steps": group["ns_steps"], "eps": group["eps"]}
-        steps = contiguous(raw(orthogonalize(Tensor.wrap(directions), **options)))
-
-        def shrink_and_rate() -> list[float]:
-            matched = group["adjust_lr_fn"] == "match_rms_adamw"
-            scale = 0.2 * max(rows, columns) ** 0.5 if matched else max(1, rows / columns) ** 0.5
-            return [1 - group["lr"] * group["weight_decay"], group["lr"] * scale]
-
-        descend(weights, list(steps), masters, skip, settings_for(parameters, shrink_and_rate))
+        steps = list(orthogonalize(directions, **options))
+        matched = group["adjust_lr_fn"] == "match_rms_adamw"
+        rate = group["lr"] * (0.2 * max(rows, columns) ** 0.5 if matched else max(1, rows / columns) ** 0.5)
+        self._apply(descend, parameters, steps, skip=skip, rate=rate, decay=group["lr"] * group["weight_decay"])

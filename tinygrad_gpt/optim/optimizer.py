@@ -2,18 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from tinygrad_gpt.backend import Array, DeviceError, array_module, bad_ids, device_of, is_array, to_device
-from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.replaying import repeated, repeated_in_python
-from tinygrad_gpt.kernels.dispatch import is_ours
+from tinygrad_gpt.backend import DeviceError, array_module, bad_ids, device_of, is_array, to_device
+from tinygrad_gpt.nn import Parameter
 from tinygrad_gpt.optim.master import in_full_precision
-from tinygrad_gpt.tensor import Tensor, zeros_like
-from tinygrad_gpt.tensor.tensor import gradient, raw
-from tinygrad_gpt.tensor.versions import Version
+from tinygrad_gpt.tensor import Tensor, no_grad, zeros_like
+from tinygrad_gpt.tensor.pending import finish
+from tinygrad_gpt.tensor.tensor import gradient, now
 
 Group = dict[str, Any]  # "params", and a value for each option
 Parameters = Iterable[Tensor] | Iterable[Group]
@@ -51,6 +49,9 @@ class Optimizer:
         group = {**self.defaults, **group, "params": parameters}
         self.check(group)
         self.param_groups.append(group)
+        for parameter in parameters:
+            if isinstance(parameter, Parameter):
+                parameter.is_optimized = True
 
     def check(self, group: Group) -> None:
         for name in ("lr", "eps", "momentum", "weight_decay"):
@@ -67,34 +68,30 @@ class Optimizer:
 
         A flag on a GPU stays there. A bad token id that the GPU has noted counts as such a flag.
         """
-        if recording := context().recording:
-            recording.watch(self)
-            if not is_ours(getattr(self.step, "__func__", self.step)):
-                recording.refuse(f"{type(self).__name__} has a step() of its own; write update() instead")
-        skip = bad_ids.any_noted()
-        if isinstance(unless, Tensor) and (recording or unless.device != "cpu"):
-            flag = raw(unless.reshape(()).astype(bool))
-            skip = flag if skip is None else skip | to_device(flag, device_of(skip))
-        elif unless:
+        self._check_replacements()
+        skip = unless.detach().reshape(()).to(bool) if isinstance(unless, Tensor) else None
+        if skip is None and unless:
             return
+        if (note := bad_ids.unread_note()) is not None:
+            is_noted = Tensor.wrap(note)[0] != 0
+            skip = is_noted if skip is None else is_noted | skip.to(is_noted.device)
         for group in self.param_groups:
             if parameters := [parameter for parameter in group["params"] if gradient(parameter) is not None]:
                 self._check_devices(parameters)
-                self._update_group(parameters, group, None if skip is None else to_device(skip, parameters[0].device))
-                repeated(_advance, [parameter.version for parameter in parameters])
+                with no_grad():
+                    self._update_group(parameters, group, None if skip is None else skip.to(parameters[0].device))
+                for parameter in parameters:
+                    parameter.version.changed = parameter.version.replaced = now()
+        finish()
 
-    def _update_group(self, parameters: list[Tensor], group: Group, skip: Array | None) -> None:
-        def update() -> None:  # it may be any Python, so a replay runs it again
-            if skip is None or device_of(skip) != "cpu":
-                self._update_unless(parameters, group, skip)
-            elif not skip:
-                self._update_unless(parameters, group, None)
-
-        repeated_on_gradients(parameters, update)
-
-    def _fixed_in_a_replay(self, group: Group) -> tuple[object, ...]:
-        """The options that decide which kernels run. A change to one ends a recording; the others are read anew."""
-        return ()
+    def _check_replacements(self) -> None:
+        for parameter in self._parameters():
+            new = getattr(parameter, "replacement", None)
+            if new is not None and new.requires_grad and not new.is_optimized and new.is_held():
+                raise RuntimeError(
+                    f"a weight of shape {parameter.shape} was replaced after this optimizer was made, so the new one "
+                    "would not be trained; change a weight with assign(values), or make the optimizer again"
+                )
 
     def _check_devices(self, parameters: list[Tensor]) -> None:
         """A group is on one device. State follows a model that has been moved."""
@@ -107,9 +104,9 @@ class Optimizer:
                 if any(is_array(value) and device_of(value) != device for value in state.values()):
                     state.update(_copied(state, parameter))
 
-    def _update_unless(self, parameters: list[Tensor], group: Group, skip: Array | None) -> None:
+    def _update_group(self, parameters: list[Tensor], group: Group, skip: Tensor | None) -> None:
         """Any `update` can be skipped without the host knowing: it runs, and the device puts the old values back."""
-        undoable = skip is not None and all(
+        undoable = (skip is not None and skip.device != "cpu") and all(
             parameter in self.state and all(map(is_array, self.state[parameter].values())) for parameter in parameters
         )
         if skip is not None and not undoable and skip:  # state that is new or on the host: this step has to wait
@@ -120,8 +117,9 @@ class Optimizer:
                 stack.enter_context(in_full_precision(parameter, self.state[parameter]))
             self.update(parameters, group)
         for parameter, (weight, state) in zip(parameters, before, strict=False):
+            assert skip is not None
             for new, old in [(parameter.data, weight), *((self.state[parameter][k], v) for k, v in state.items())]:
-                array_module(new).copyto(new, old, where=skip)
+                array_module(new).copyto(new, old, where=skip.data)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self._parameters():
@@ -160,23 +158,6 @@ class Optimizer:
             sizes = zip(getattr(value, "shape", ())[::-1], parameter.shape[::-1], strict=False)
             if any(have not in (1, need) for have, need in sizes) or getattr(value, "ndim", 0) > parameter.ndim:
                 raise ValueError(f"the saved {name} has shape {value.shape}, but its parameter has {parameter.shape}")
-
-
-def repeated_on_gradients(parameters: Iterable[Tensor], function: Callable[[], Any]) -> Any:
-    """Call a function that reads these gradients. In a replay, it finds them in the arrays that they are in now."""
-    gradients = [(parameter.node, gradient(parameter)) for parameter in parameters if parameter.node]
-
-    def call() -> Any:
-        for node, grad in gradients:
-            node.grad, node.owns_grad = grad, True
-        return function()
-
-    return repeated_in_python(call)
-
-
-def _advance(versions: list[Version]) -> None:
-    for version in versions:
-        version.advance()
 
 
 def _copied(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tinygrad_gpt.backend.replaying import depends_on, refuse_replay, repeated
 from tinygrad_gpt.optim.optimizer import Optimizer
 
 
@@ -15,34 +14,20 @@ class Schedule:
         self.optimizer = optimizer
         self.go_to(0)
 
-    @property
-    def steps_done(self) -> int:
-        refuse_replay("it reads a schedule's steps_done; do that outside it, and pass in what follows from it")
-        return self._steps_done
-
-    @steps_done.setter
-    def steps_done(self, step: int) -> None:
-        self._steps_done = step
-
     def factor(self, step: int) -> float:
         """The share of the full rate, after `step` updates."""
         raise NotImplementedError(f"{type(self).__name__} needs a factor() method")
 
     def go_to(self, step: int) -> None:
-        depends_on(step)
-        repeated(self._set_rates, step)
-
-    def _set_rates(self, step: int) -> None:
         self.steps_done = step = int(step)
         for group in self.optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
             group["lr"] = group["initial_lr"] * self.factor(step)
 
     def step(self) -> None:
-        repeated(lambda: self.go_to(self.steps_done + 1))
+        self.go_to(self.steps_done + 1)
 
     def get_last_lr(self) -> list[float]:
-        refuse_replay("it reads the learning rate; do that outside it")
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,20 +6,20 @@ functions compute with ops. There is no second set of derivatives.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_gpt.backend import is_float, wide_dtype, widened
 from tinygrad_gpt.backend.context import context, switched
-from tinygrad_gpt.kernels import VJP
-from tinygrad_gpt.tensor import hooks, mistakes
-from tinygrad_gpt.tensor.constructors import as_tensors, ones_like, zeros_like
-from tinygrad_gpt.tensor.graph import Node
-from tinygrad_gpt.tensor.operation import op
-from tinygrad_gpt.tensor.tensor import Tensor
-from tinygrad_gpt.tensor.versions import now
+from tinygrad_gpt.backend.trees import tree_map
+from tinygrad_gpt.tensor import mistakes
+from tinygrad_gpt.tensor.graph import hooked
+from tinygrad_gpt.tensor.operation import VJP, op
+from tinygrad_gpt.tensor.ops.constructors import as_tensors, ones_like, zeros_like
+from tinygrad_gpt.tensor.tensor import Node, Tensor, now
 
 
 def grad(f: Callable[..., Tensor], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
@@ -36,26 +36,23 @@ def grad(f: Callable[..., Tensor], argnums: int | Sequence[int] = 0) -> Callable
     def gradient(*args: Any, **kwargs: Any) -> Any:
         if not all(isinstance(at, int) and -len(args) <= at < len(args) for at in places):
             raise TypeError(f"argnums={argnums!r} must count among the positional arguments, and there are {len(args)}")
-        state, inputs, variables = context(), list(args), dict[Tensor, Any]()
-        if state.formula:
-            state.formula.run_pending()
-        with switched(formula=None):
-            for at in {at % len(args) for at in places}:
-                inputs[at] = _mapped(lambda x: _variable(x, variables), args[at])
-            tape = Tape(list(variables))
-            # As a watcher it keeps ops off their short cut, and `capture` from replaying.
-            watching = {"differentiating": (*state.differentiating, tape), "watchers": (*state.watchers, tape)}
-            with switched(grad_enabled=True, **watching):
-                y = f(*inputs, **kwargs)
-            found = tape.gradients(_one_number(y))
+        inputs, variables = list(args), dict[Tensor, Any]()
+        for at in {at % len(args) for at in places}:
+            inputs[at] = _mapped(lambda x: _variable(x, variables), args[at])
+        with switched(grad_enabled=True, tape=(tape := Derivatives(list(variables)))):
+            y = f(*inputs, **kwargs)
+        found = tape.gradients(_one_number(y))
 
-        def result(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return {name: result(weight) for name, weight in x.named_parameters() if weight in variables}
-            if x.node in found:
-                return found[x.node]
+        def of_tensor(x: Tensor) -> Tensor:
+            if tape.starts[x] in found:
+                return found[tape.starts[x]]
             _check_unused(variables[x], y, tape)
             return zeros_like(x)
+
+        def result(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return of_tensor(x)
+            return {name: of_tensor(weight) for name, weight in x.named_parameters() if weight in variables}
 
         results = tuple(_mapped(result, inputs[at]) for at in places)
         return results if isinstance(argnums, Sequence) else results[0]
@@ -64,12 +61,7 @@ def grad(f: Callable[..., Tensor], argnums: int | Sequence[int] = 0) -> Callable
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """The same containers, with `change` applied to all else. A list of numbers is one value."""
-    if isinstance(value, Mapping):
-        return {key: _mapped(change, item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and not _is_numbers(value):
-        return getattr(type(value), "_make", type(value))([_mapped(change, item) for item in value])
-    return change(value)
+    return change(value) if _is_numbers(value) else tree_map(change, value)  # a list of numbers is one value
 
 
 def _is_numbers(value: Any) -> bool:
@@ -84,16 +76,14 @@ def _variable(given: Any, variables: dict[Tensor, Any]) -> Any:
     (x,) = as_tensors(given)
     if not is_float(x.dtype):
         raise TypeError(f"only floats have gradients, and grad got {x.dtype}; write 2.0 for 2, or use astype")
-    variable = x.reshape(x.shape)
+    variable = x.copy()
     if not variable.node:  # no leaf, since nobody could read or clear its `.grad`
-        variable.node = Node(variable._data, "grad", backward=())
-        for outer in context().differentiating:
-            outer.made.add(variable.node)
+        variable.node = Node(variable._data, "grad", backward=lambda *_: ())
     variables[variable] = given
     return variable
 
 
-def _check_unused(given: Any, y: Tensor, tape: "Tape") -> None:
+def _check_unused(given: Any, y: Tensor, tape: "Derivatives") -> None:
     """`y` does not depend on this argument. That is rarely meant if `f` got at the same Tensor in another way."""
     if not isinstance(given, Tensor) or not given.node:
         return
@@ -103,7 +93,8 @@ def _check_unused(given: Any, y: Tensor, tape: "Tape") -> None:
             "pass the Module itself, as in `grad(loss)(model)`"
         )
     if given.node in tape.read or (y.node and given.node.birth < y.node.birth < tape.birth):
-        mistakes.warn("the gradient is zero, as f ignores its argument; compute its result inside f, from the argument")
+        message = "the gradient is zero, as f ignores its argument; compute its result inside f, from the argument"
+        warnings.warn(message, stacklevel=2)
 
 
 def _one_number(y: Any) -> Tensor:
@@ -129,17 +120,32 @@ class Entry(NamedTuple):
 
 
 class Tape:
+    """While it is in the context, every op is called through it. It hands the call on to the tape around it."""
+
+    forbids_reading = False  # a primitive is running on Tensors, which it must not take out of the graph
+
+    def __init__(self) -> None:
+        self.outer = context().tape
+
+    def call(self, primitive: op, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+        with switched(tape=self.outer):
+            return primitive(*inputs, **options)
+
+
+class Derivatives(Tape):
     def __init__(self, variables: Sequence[Tensor]) -> None:
+        super().__init__()
         self.birth, self.entries = now(), list[Entry]()
-        self.reached = {x.node for x in variables}  # the nodes that depend on them
+        self.starts = {x: x.node for x in variables}  # a write gives a Tensor another node
+        self.reached = set(self.starts.values())  # the nodes that depend on them
         self.made: set[Node | None] = set()
         self.read: set[Node] = set()
 
-    def watch(self, name: str, implementation: str, run: Callable[..., Any]) -> Callable[..., Any]:
-        return run
-
-    def record(self, primitive: op, inputs: Sequence[Any], options: dict[str, Any], result: Any) -> None:
-        entry = Entry(primitive, [_frozen(x) for x in inputs], options, result, now())
+    def call(self, primitive: op, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+        if not primitive.on_arrays:  # it has to see each primitive
+            return primitive.definition(*inputs, **options)
+        result = super().call(primitive, inputs, options)
+        entry = Entry(primitive, list(map(frozen, inputs)), options, tree_map(frozen, result), now())
         if made := [y.node for y in entry.outputs if y.node]:
             sources = [x.node for x in inputs if isinstance(x, Tensor) and x.node]
             self._check_known(sources)
@@ -148,10 +154,11 @@ class Tape:
             if not self.reached.isdisjoint(sources):
                 self.reached.update(made)
                 self.entries.append(entry)
+        return result
 
     def _check_known(self, nodes: Sequence[Node | None]) -> None:
         for node in nodes:
-            if node and node.op and node.birth > self.birth and node not in self.made:
+            if node and node.op not in ("", "grad") and node.birth > self.birth and node not in self.made:
                 raise RuntimeError(f"grad cannot follow '{node.op}', which ran in another thread or task than f")
 
     def gradients(self, y: Tensor) -> dict[Node | None, Tensor]:
@@ -163,7 +170,7 @@ class Tape:
             if not any(y.node and y.node in grads for y in entry.outputs):
                 continue
             upstream = [
-                hooks.applied(y, grads.pop(y.node)) if y.node and y.node in grads else zeros_like(y)
+                hooked(y.node, grads.pop(y.node)) if y.node and y.node in grads else zeros_like(y)
                 for y in entry.outputs
             ]
             needed = [isinstance(x, Tensor) and x.node in self.reached for x in entry.inputs]
@@ -173,23 +180,24 @@ class Tape:
         return grads
 
 
-def _frozen(x: Any) -> Any:
-    """With the node that it has now, whatever is done to its `requires_grad` later."""
+def frozen(x: Any) -> Any:
+    """With the values and the node that it has now, whatever is written to it later."""
     if not isinstance(x, Tensor):
         return x
-    same = Tensor.wrap(x._data, x.version)
-    same.node = x.node
+    same = Tensor.wrap(x._data)
+    same.node, same.version = x.node, x.version
     return same
 
 
 def _backward(entry: Entry, upstream: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
     """For each input its gradient, or None."""
     primitive, inputs = entry.primitive, entry.inputs
-    if any(isinstance(x, Tensor) and x.version.changed > entry.birth for x in inputs):
+    if any(isinstance(x, Tensor) and x.version.replaced > entry.birth for x in inputs):
         raise mistakes.input_was_changed(primitive.name)
     grad = tuple(upstream) if type(entry.result) is tuple else upstream[0]
+    (guard := Tape()).forbids_reading = True
     try:
-        with switched(on_tensors=True):
+        with switched(tape=guard):
             value, *rules = (primitive.tensor_rule or primitive.definition)(*inputs, **entry.options)
             if type(rules[0]) is VJP:
                 parts = rules[0].backward(grad, needed, [None] * len(needed))
@@ -210,7 +218,7 @@ def _backward(entry: Entry, upstream: Sequence[Tensor], needed: Sequence[bool]) 
 def _check_same(values: Sequence[Any], outputs: Sequence[Tensor]) -> None:
     """An op that draws random numbers, or keeps state, would now give the gradient of another value."""
     for value, y in zip(values, outputs, strict=True):
-        again, first = (widened(np.asarray(x)).astype(np.float64) for x in (value, y))
+        again, first = (widened(np.asarray(x.detach() if isinstance(x, Tensor) else x)).astype(np.float64) for x in (value, y))
         slack = (1e-2 if y.itemsize == 2 else 1e-4) * np.abs(first[np.isfinite(first)]).max(initial=0)
         if not np.allclose(again, first, 0, slack, equal_nan=True):
             raise ValueError("it gave another value when it ran again")
@@ -223,5 +231,5 @@ def _fit(part: Any, x: Tensor, name: str) -> Tensor:
         mistakes.check_gradient(name, grad._data, x.shape)
         added = grad.ndim - x.ndim
         axes = (*range(added), *(added + axis for axis, size in enumerate(x.shape) if size == 1))
-        grad = grad.astype(wide_dtype(grad.dtype)).sum(axes).reshape(x.shape)
-    return grad.astype(x.dtype)
+        grad = grad.to(wide_dtype(grad.dtype)).sum(axes).reshape(x.shape)
+    return grad.to(x.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_gpt.backend import is_float, to_numpy
+from tinygrad_gpt.backend import Array, is_float
 
 EDGE = 5  # a notebook shows this many rows and columns from each end
 
@@ -19,16 +19,16 @@ def _facts(x: Any) -> list[str]:
     return facts
 
 
-def as_text(x: Any, name: str) -> str:
-    values = np.array2string(to_numpy(x.data), precision=4, threshold=64, separator=", ", prefix=f"{name}(")
-    return f"{name}({', '.join([values, *_facts(x)])})"
+def as_text(x: Any, values: Array) -> str:
+    name = type(x).__name__
+    text = np.array2string(values, precision=4, threshold=64, separator=", ", prefix=f"{name}(")
+    return f"{name}({', '.join([text, *_facts(x)])})"
 
 
-def as_html(x: Any, name: str) -> str | None:
+def as_html(x: Any, values: Array) -> str | None:
     """A summary of all the values, and the corners of the first matrix, shaded by sign and size."""
     if x.size < 2:
         return None  # the text says it all
-    values = to_numpy(x.data)
     values = values.astype(np.float32) if is_float(values.dtype) and values.itemsize == 2 else values
     finite = values[np.isfinite(values)].astype(np.float64)
     notes, scale = [], float(np.abs(finite).max(initial=0)) or 1.0
@@ -51,7 +51,7 @@ def as_html(x: Any, name: str) -> str | None:
         + "</tr>"
         for i in rows
     )
-    title = html.escape(f"{name}({', '.join(_facts(x))})")
+    title = html.escape(f"{type(x).__name__}({', '.join(_facts(x))})")
     return f"<div><code>{title}</code><br><small>{', '.join(notes)}</small><table>{table}</table></div>"
 
 

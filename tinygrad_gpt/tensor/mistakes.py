@@ -1,16 +1,14 @@
 """The wording of the engine's errors and warnings."""
 
-import inspect
-import warnings
 from typing import Any
 
+from tinygrad_gpt.backend import Shape
 
-def warn(message: str) -> None:
-    """The warning points at the first line outside this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame and str(frame.f_globals.get("__name__")).startswith("tinygrad_gpt.tensor."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+LEAVES_THE_GRAPH = "Tensor(x) leaves x's graph; write x.copy() to stay in it, or x.detach() to leave it"
+NUMPY_DROPS_THE_GRADIENT = (
+    "numpy would drop this Tensor's gradient. To keep it, join Tensors with stack([a, b]) or concatenate([a, b]); "
+    "to compare, plot or save the values, write x.numpy() or x.detach()"
+)
 
 
 def graph_was_freed(op: str) -> Exception:
@@ -35,14 +33,13 @@ def cannot_run_on_tensors(op: str, error: Exception) -> Exception:
     )
 
 
-def check_result(op: str, result: Any) -> None:
-    if type(result) is not tuple or len(result) < 2:
-        raise TypeError(f"'{op}' must return its value, then a backward function or None for each input")
+def too_few_rules(op: str, inputs: int, rules: int) -> Exception:
+    return TypeError(f"'{op}' took {inputs} inputs but returned {rules} backward functions; return one, or None, for each")
 
 
-def check_gradient(op: str, grad: Any, shape: tuple[int, ...]) -> None:
+def check_gradient(op: str, grad: Any, shape: Shape) -> None:
     if not hasattr(grad, "strides"):
         raise TypeError(f"the backward of '{op}' returned {grad!r}; it must return an array")
-    added = grad.ndim - len(shape)
+    added = len(grad.shape) - len(shape)
     if added < 0 or any(size not in (1, got) for size, got in zip(shape, grad.shape[added:], strict=True)):
         raise ValueError(f"the backward of '{op}' gave shape {grad.shape} for an input of shape {shape}")

@@ -2,18 +2,17 @@
 
 import functools
 import inspect
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tinygrad_gpt.backend import is_float
-from tinygrad_gpt.backend.context import context, switched
-from tinygrad_gpt.tensor import elementwise, maths, movement, padding, products, reduction, shaping
-from tinygrad_gpt.tensor.constructors import as_tensors
-from tinygrad_gpt.tensor.operation import op
-from tinygrad_gpt.tensor.tensor import Operand, Tensor, extend_tensor
+from tinygrad_gpt.backend.trees import leaves, tree_map
+from tinygrad_gpt.tensor.operation import as_arrays, op
+from tinygrad_gpt.tensor.ops import arithmetic, einsum, functions, padding, rearranging, reductions, views
+from tinygrad_gpt.tensor.ops.constructors import as_tensors
+from tinygrad_gpt.tensor.tensor import Operand, Tensor, can_get_gradient, extend_tensor
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -21,22 +20,22 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def _truths(how: str) -> Callable[..., Any]:
-    return lambda *operands: elementwise.bitwise(*(x != 0 for x in as_tensors(*operands)), how=how)
+    return lambda *operands: arithmetic.bitwise(*(x != 0 for x in as_tensors(*operands)), how=how)
 
 
 UFUNCS: dict[str, Callable[..., Any]] = {
-    **{x.name: x for module in (elementwise, maths) for x in vars(module).values() if isinstance(x, op)},
-    **{name: functools.partial(elementwise.compare, how=name) for name in elementwise.COMPARISONS},
-    **{name: functools.partial(elementwise.bitwise, how=name) for name in elementwise.BITWISE},
+    **{x.name: x for module in (arithmetic, functions) for x in vars(module).values() if isinstance(x, op)},
+    **{name: functools.partial(arithmetic.compare, how=name) for name in arithmetic.COMPARISONS},
+    **{name: functools.partial(arithmetic.bitwise, how=name) for name in arithmetic.BITWISE},
     **{f"logical_{name}": _truths(f"bitwise_{name}") for name in ("and", "or", "xor")},
     **{
         name: _method(name) for name in ("floor", "ceil", "trunc", "square", "reciprocal", "isnan", "isinf", "isfinite")
     },
-    "matmul": reduction.matmul,
-    "rint": maths.round,
-    "fabs": elementwise.absolute,
-    "expit": elementwise.sigmoid,
-    "positive": lambda x: x,
+    "matmul": reductions.matmul,
+    "rint": functions.round,
+    "fabs": arithmetic.absolute,
+    "expit": functions.sigmoid,
+    "positive": arithmetic.copy,
     "logical_not": lambda x: x == 0,
 }
 
@@ -57,7 +56,7 @@ def _tensordot(a: Operand, b: Operand, axes: Any = 2) -> Tensor:
             raise ValueError(f"cannot sum axis {at} of shape {left.shape} with axis {other} of shape {right.shape}")
         second[other] = first[at]
     kept = [letter for letter in first + second if (letter in first) != (letter in second)]
-    return products.einsum(f"{''.join(first)},{''.join(second)}->{''.join(kept)}", left, right)
+    return einsum.einsum(f"{''.join(first)},{''.join(second)}->{''.join(kept)}", left, right)
 
 
 def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -77,7 +76,7 @@ def _take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> T
 
 def _diff(a: Tensor, n: int = 1, axis: int = -1) -> Any:
     for _ in range(n):
-        a = a[movement.along(axis % a.ndim, slice(1, None))] - a[movement.along(axis % a.ndim, slice(-1))]
+        a = a[views.along(axis % a.ndim, slice(1, None))] - a[views.along(axis % a.ndim, slice(-1))]
     return a
 
 
@@ -86,7 +85,7 @@ def _at_least(ndim: int, arrays: Any) -> list[Tensor]:
 
 
 def _reduction(name: str) -> Callable[..., Any]:
-    return lambda a, axis=None, *, keepdims=False: getattr(a, name)(axis, keepdims)
+    return lambda a, axis=None, *, keepdims=False: getattr(a, name)(axis=axis, keepdims=keepdims)
 
 
 # Each has numpy's names for its parameters, and leaves out those that it does not support.
@@ -103,26 +102,26 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.linalg.norm: _norm,
     np.diff: _diff,
     np.trace: lambda a, offset=0, axis1=0, axis2=1: a.diagonal(offset, axis1, axis2).sum(-1),
-    np.where: lambda condition, x, y: elementwise.where(condition, x, y),
-    np.clip: lambda a, a_min=None, a_max=None, *, min=None, max=None: elementwise.clip(
-        elementwise.clip(as_tensors(a)[0], a_min, a_max), min, max
+    np.where: lambda condition, x, y: arithmetic.where(condition, x, y),
+    np.clip: lambda a, a_min=None, a_max=None, *, min=None, max=None: arithmetic.clip(
+        arithmetic.clip(as_tensors(a)[0], a_min, a_max), min, max
     ),
     np.round: lambda a, decimals=0: a.round(decimals),
     np.around: lambda a, decimals=0: a.round(decimals),
-    np.nan_to_num: maths.nan_to_num,
+    np.nan_to_num: functions.nan_to_num,
     np.dot: _dot,
     np.tensordot: _tensordot,
-    np.outer: products.outer,
+    np.outer: einsum.outer,
     np.einsum: lambda *operands, optimize=False: (
-        products.einsum(*operands) if isinstance(operands[0], str) else NotImplemented
+        einsum.einsum(*operands) if isinstance(operands[0], str) else NotImplemented
     ),
-    np.sort: lambda a, axis=-1, kind=None, *, stable=None: a.sort(axis),
+    np.sort: lambda a, axis=-1, kind=None, *, stable=None: a.sort(axis=axis),
     np.take: lambda a, indices, axis=None: (
         a.flatten().index_select(0, indices) if axis is None else a.index_select(axis, indices)
     ),
     np.take_along_axis: _take_along_axis,
     np.copy: lambda a: a.copy(),
-    np.astype: lambda x, dtype, *, copy=True: x.astype(dtype),
+    np.astype: lambda x, dtype, *, copy=True: x.astype(dtype, copy),
     np.reshape: lambda a, shape: a.reshape(shape),
     np.ravel: lambda a: a.flatten(),
     np.transpose: lambda a, axes=None: a.T if axes is None else a.transpose(axes),
@@ -132,12 +131,12 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.expand_dims: lambda a, axis: a.unsqueeze(axis),
     np.broadcast_to: lambda array, shape: array.broadcast_to(shape),
     np.concatenate: lambda arrays, axis=0: (
-        movement.concatenate(list(arrays), axis) if axis is not None else NotImplemented
+        views.concatenate(list(arrays), axis) if axis is not None else NotImplemented
     ),
-    np.stack: lambda arrays, axis=0: movement.stack(as_tensors(*arrays), axis),
-    np.vstack: lambda tup: movement.concatenate(_at_least(2, tup)),
-    np.hstack: lambda tup: movement.concatenate(parts := _at_least(1, tup), min(1, parts[0].ndim - 1)),
-    np.split: lambda ary, indices_or_sections, axis=0: list(ary.split(indices_or_sections, axis)),
+    np.stack: lambda arrays, axis=0: views.stack(as_tensors(*arrays), axis),
+    np.vstack: lambda tup: views.concatenate(_at_least(2, tup)),
+    np.hstack: lambda tup: views.concatenate(parts := _at_least(1, tup), min(1, parts[0].ndim - 1)),
+    np.split: lambda ary, indices_or_sections, axis=0: list(ary.split(indices_or_sections, axis=axis)),
     np.flip: lambda m, axis=None: m.flip(axis),
     np.roll: lambda a, shift, axis=None: a.roll(shift, axis),
     np.tile: lambda A, reps: A.tile(reps),
@@ -149,11 +148,10 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.triu: lambda m, k=0: m.triu(k),
     np.diag: lambda v, k=0: v.diag(k),
     np.diagonal: lambda a, offset=0, axis1=0, axis2=1: a.diagonal(offset, axis1, axis2),
-    np.meshgrid: shaping.meshgrid,
+    np.meshgrid: lambda *xi, indexing="xy": rearranging.meshgrid(*xi, indexing=indexing),
 }
 OF_SHAPES = (np.shape, np.ndim, np.size, np.zeros_like, np.ones_like, np.empty_like)  # they read no values
 FOR_LOOKING = (np.histogram, np.histogram2d, np.histogramdd, np.histogram_bin_edges)  # floats, but no gradient
-PLOTTING = ("matplotlib", "mpl_toolkits", "seaborn", "plotly", "bokeh", "pandas")
 WRITING = (np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal)
 
 
@@ -164,12 +162,14 @@ class NumpyProtocols:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """`array * tensor` comes here, and so does `np.exp(tensor)`."""
         name = ufunc.__name__
-        if method == "at" or "out" in options:
-            raise _refusal(name)
+        if targets := inputs[:1] if method == "at" else options.get("out"):  # as in `weight.data -= lr * weight.grad`
+            if any(isinstance(x, Tensor) for x in targets) or _needs_gradient(inputs):
+                raise _refusal(name)
+            return getattr(ufunc, method)(*as_arrays(inputs), **as_arrays(options))
         if method != "__call__" or options or name not in UFUNCS:
             return _on_copies(getattr(ufunc, method), name, inputs, options)
         if (
-            name in elementwise.COMPARISONS + elementwise.BITWISE
+            name in arithmetic.COMPARISONS + arithmetic.BITWISE
         ):  # numpy has made a scalar into an array, which would promote
             inputs = tuple(x[()] if type(x) is np.ndarray else x for x in inputs)
         return UFUNCS[name](*inputs)
@@ -178,7 +178,7 @@ class NumpyProtocols:
         if function in OF_SHAPES:
             inputs, options = _replaced(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), (inputs, options))
             return function(*inputs, **options)
-        ours = None if _is_plotting() else FUNCTIONS.get(function)
+        ours = FUNCTIONS.get(function)
         if ours and _fits(ours, inputs, options) and (result := ours(*inputs, **options)) is not NotImplemented:
             return result
         target = inputs[0] if function in WRITING and inputs else options.get("out")
@@ -199,9 +199,8 @@ def _fits(function: Callable[..., Any], inputs: Any, options: Any) -> bool:
 
 
 def _on_copies(function: Callable[..., Any], name: str, inputs: Any, options: Any) -> Any:
-    with switched(on_tensors=False):  # the check below is finer
-        arrays, plain_options = _replaced(Tensor.numpy, (inputs, options))
-        result = function(*arrays, **plain_options)
+    arrays, plain_options = _replaced(lambda x: x.detach().numpy(), (inputs, options))
+    result = function(*arrays, **plain_options)
     parts = result if isinstance(result, tuple | list) else [result]
     floats = [
         x for x in parts if isinstance(x, float) or (hasattr(x, "dtype") and (is_float(x.dtype) or x.dtype.kind == "c"))
@@ -216,29 +215,15 @@ def _on_copies(function: Callable[..., Any], name: str, inputs: Any, options: An
 
 
 def _replaced(change: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _replaced(change, item) for key, item in value.items()}
-    if isinstance(value, list | tuple | deque):
-        return (tuple if isinstance(value, tuple) else list)(_replaced(change, item) for item in value)
-    return change(value) if isinstance(value, Tensor) else value
-
-
-def _is_plotting() -> bool:
-    """Is the first caller outside numpy and this file a library that draws? It expects arrays, and no graph."""
-    frame = inspect.currentframe()
-    while frame and (name := str(frame.f_globals.get("__name__"))).startswith((__name__, "numpy.")):
-        frame = frame.f_back
-    return name.partition(".")[0] in PLOTTING
+    return tree_map(lambda x: change(x) if isinstance(x, Tensor) else x, value)
 
 
 def _needs_gradient(value: Any) -> bool:
-    found: list[Tensor] = []
-    _replaced(found.append, value)
-    return context().grad_enabled and any(x.requires_grad for x in found) and not _is_plotting()
+    return any(isinstance(x, Tensor) and can_get_gradient(x) for x in leaves(value))
 
 
 def _refusal(name: str) -> Exception:
     return TypeError(
-        f"numpy's {name} cannot write to an array with a Tensor. Give it the raw array, as in "
-        "`weight.data -= lr * weight.grad.data`, or use the Tensor's own methods"
+        f"numpy's {name} cannot write to a Tensor, nor put one that needs a gradient into an array. "
+        "Give it the raw array, `x.data`, or write `array = array + x` for a new Tensor"
     )

@@ -1,19 +1,33 @@
-"""`@op`: all that a primitive shares with the others. Unwrap its inputs, run it, and record it in the graph."""
+"""The one way from a call, such as `x * y`, to its value and its node in the graph."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tinygrad_gpt.backend import Array, Shape, device_module, is_array, is_float, owner
 from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.kernels.dispatch import Dispatcher
-from tinygrad_gpt.tensor.graph import Node
-from tinygrad_gpt.tensor.tensor import Tensor
+from tinygrad_gpt.backend.memory import loans
+from tinygrad_gpt.backend.profiling import watched
+from tinygrad_gpt.backend.trees import tree_map
+from tinygrad_gpt.tensor import mistakes, operands
+from tinygrad_gpt.tensor.pending import Pending, computed, unfinished
+from tinygrad_gpt.tensor.spellings import KEYWORDS
+from tinygrad_gpt.tensor.tensor import Backward, Node, Sources, Tensor
 
-Rule = tuple[Any, ...]  # what an op returns: its value, then its backward functions
+Rule = tuple[Any, ...]  # what a definition returns: its value, then its backward functions
+Function = TypeVar("Function", bound=Callable[..., Any])
+PLAIN = {int, float, bool, str, tuple, type(None), type(np.dtype("f4")), type(np.dtype("f8"))}  # as an op's options
 
 
-class op(Dispatcher):
+def fast_half(operation: Any, inputs: Sequence[Any], options: dict[str, Any], device: str | None) -> Any:
+    """The seam. It may give what the call is to give, or decline. `kernels/` puts its own function in this place."""
+    return NotImplemented
+
+
+class op:
     """Make a differentiable op from a function on arrays.
 
     The function returns its value, then for each positional input a function from the value's gradient to that
@@ -25,39 +39,237 @@ class op(Dispatcher):
             return y, lambda grad: grad * y
     """
 
-    is_fusible = False  # may it become part of a generated kernel?
-    tensor_rule: Any = None  # what `grad` runs in place of the definition
+    on_arrays = True
+    keeps_inputs = True  # may its backward read them?
+    waits = False  # do its shapes or its errors depend on values? Then `capture` cannot put it off
+    tensor_rule: Callable[..., Rule] | None = None  # what `grad` runs in place of the definition
+    plan: Any = None  # the fast half's notes on it
+
+    def __init__(self, definition: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, definition, updated=())
+        self.definition, self.is_built_in = definition, is_ours(definition)
+        self.name: str = getattr(definition, "__name__", "op")
+        self.kernels: dict[str, list[Kernel]] = {"cpu": [], "cuda": []}
+
+    def __call__(self, *inputs: Any, **options: Any) -> Tensor:
+        state, device = context(), "cpu"
+        if loans or not _are_plain(inputs, options):
+            inputs, options, device = operands.prepared(self, inputs, options)
+        output: Tensor
+        if state.tape:
+            output = state.tape.call(self, inputs, options)
+        elif state.reference or (output := fast_half(self, inputs, options, device)) is NotImplemented:
+            definition = watched(self.name, "definition", self.definition) if state.watchers else self.definition
+            output = self.run(definition, inputs, options)
+        return output
+
+    def run(self, definition: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+        """Unwrap the Tensors, run the definition on their arrays, and record the result."""
+        arrays = [x._data if isinstance(x, Tensor) else x for x in inputs]
+        for array in arrays:
+            if unfinished or isinstance(array, Pending):
+                arrays = as_arrays(list(inputs), to_write=not self.is_built_in)
+                break
+        return record(self, inputs, definition(*arrays, **options))
+
+    def kernel(
+        self, device: str, *, accepts: Callable[..., Any] | None = None, forward_only: bool = False
+    ) -> Callable[[Function], Function]:
+        """Attach a kernel. It gets raw arrays, and runs where `accepts` allows. The newest is tried first."""
+        if device not in self.kernels:
+            raise ValueError(f"a kernel's device is 'cpu' or 'cuda'; got {device!r}")
+
+        def attach(run: Function) -> Function:
+            kernel, kernels = Kernel(run, accepts, forward_only, is_ours(run)), self.kernels[device]
+            kernels.insert(len(kernels) if kernel.is_built_in else 0, kernel)
+            return run
+
+        return attach
 
     def on_tensors(self, rule: Callable[..., Rule]) -> None:
         """Decorates the op's rule written with ops, for `grad`, where the definition cannot run on Tensors."""
         self.tensor_rule = rule
 
-    def __call__(self, *inputs: Any, **options: Any) -> Tensor:
-        """This is the plain case: small numpy arrays and numbers. calling.py has the others, and does the same."""
-        state = context()
-        if options or state.formula or state.watchers or state.recording:
-            return calling.call(self, inputs, options, state)
-        arrays: list[Any] = []
-        sources, versions = [], []
-        for x in inputs:
-            if isinstance(x, Tensor) and type(x._data) is np.ndarray and x._data.size < self.min_size:
-                arrays.append(x._data)
-                sources.append(x.node)
-                versions.append(x.version)
-            elif type(x) is float or type(x) is int:
-                arrays.append(x)
-                sources.append(None)
-            else:
-                return calling.call(self, inputs, options, state)
+    def method(self) -> Callable[..., Tensor]:
+        """For a Tensor's table of methods."""
 
-        result = self.definition(*arrays)
-        if not self.is_fusible or result[1] is None or type(result[0]) is not np.ndarray or result[0].dtype.kind != "f":
-            return outputs.wrap(self.name, inputs, result)  # it may have several values, a view, or no gradient
+        def method(*inputs: Any) -> Tensor:
+            return self(*inputs)
 
-        output = Tensor.wrap(result[0])
-        if state.grad_enabled and any(sources):
-            output.node = Node(result[0], self.name, result[1:], sources, versions)
+        method.__name__, method.__doc__ = self.name, self.__doc__
+        return method
+
+    def reflected(self) -> Callable[[Any, Any], Tensor]:
+        """The same, for an operator that has the Tensor on its right."""
+        return lambda right, left: self(left, right)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+
+class waiting(op):
+    waits = True
+
+
+class fused(op):
+    """Make an op from a function on Tensors. Its elementwise ops and last-axis reductions become one kernel.
+
+    Its Python runs on every call, and it needs no backward of its own. A hand-written kernel can replace it whole.
+    """
+
+    on_arrays = False
+
+    def run(self, definition: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+        return definition(*inputs, **options)
+
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        """So that it can decorate a method."""
+        return self if instance is None else types.MethodType(self, instance)
+
+
+class routine(op):
+    """Work on arrays that has no gradient, and may write to them. It is given Tensors or arrays, also in lists."""
+
+    is_watched = False  # does it get a row in a profile?
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if context().reference or (result := fast_half(self, inputs, options, None)) is NotImplemented:
+            definition = watched(self.name, "definition", self.definition) if self.is_watched else self.definition
+            result = self.run(definition, inputs, options)
+        return result
+
+    def run(self, definition: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+        return definition(*as_arrays(inputs, to_write=True), **options)
+
+
+class shortcut(routine):
+    """Any Python, which the fast half may replace by its own while that gives the same."""
+
+    def run(self, definition: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+        return definition(*inputs, **options)
+
+
+class Kernel(NamedTuple):
+    run: Callable[..., Any]
+    accepts: Callable[..., Any] | None  # takes the same arguments as `run`
+    forward_only: bool  # returns just the value, and is passed over when a gradient is needed
+    is_built_in: bool
+
+
+class VJP(NamedTuple):
+    """A vector-Jacobian product: one backward function for all of an op's inputs, in place of one for each.
+
+    `backward(grad, needed, into)` returns a gradient or None for each input. Where `into[i]` is an array, it may
+    add the gradient to it and return that array. Any other array it returns becomes the engine's to overwrite.
+    """
+
+    backward: Callable[[Any, Sequence[bool], Sequence[Array | None]], Sequence[Array | None]]
+
+
+def record(primitive: op, inputs: Sequence[Any], result: Rule, ran_as: str = "definition") -> Any:
+    """From what a definition or a kernel returned to a Tensor, which gets a node if any input needs a gradient."""
+    if not primitive.is_built_in:
+        result = operands.checked_result(primitive.name, inputs, result)
+    value = result[0]
+    output = tuple([_wrapped(part, inputs) for part in value]) if type(value) is tuple else _wrapped(value, inputs)
+    if not context().grad_enabled:
         return output
 
+    sources = [x.node if isinstance(x, Tensor) else None for x in inputs]
+    if type(result[1]) is VJP:
+        backward = functools.partial(all_at_once, result[1].backward)
+    else:
+        backward = functools.partial(chain_rule, rules := result[1:])
+        if len(rules) < len(sources) and any(sources[len(rules) :]):
+            raise mistakes.too_few_rules(primitive.name, len(sources), len(rules))
+        if None in rules:
+            sources = [source if rule else None for source, rule in zip(sources, rules)]
+    if any(sources):
+        versions = [x.version for x in inputs if isinstance(x, Tensor)]
+        if type(output) is tuple:
+            _join(output, primitive.name, backward, sources, versions, ran_as)
+        elif is_float(output._data.dtype):
+            output.node = Node(output._data, primitive.name, backward, sources, versions, ran_as)
+            output.version.readers += not output.version.views  # its backward may read its value, as that of exp does
+    return output
 
-from tinygrad_gpt.tensor import calling, outputs  # noqa: E402 (they need `op`)
+
+def chain_rule(rules: Sequence[Any], grad: Array, sources: Sources) -> Iterator[tuple[Node, Array, bool]]:
+    """A node's backward: each input's function turns the gradient of the value into that of the input."""
+    for source, rule in zip(sources, rules):
+        if source:
+            is_there = type(grad) is np.ndarray and not unfinished
+            yield source, rule(grad if is_there or isinstance(rule, Pending) else as_arrays(grad)), False
+
+
+def all_at_once(rule: Callable[..., Any], grad: Array, sources: Sources) -> Iterator[tuple[Node, Array, bool]]:
+    """The same for a VJP. An input that is given twice gets no array to add to, as two threads might add at once."""
+    into = [node.grad if node and node.owns_grad and sources.count(node) == 1 else None for node in sources]
+    if not isinstance(rule, Pending):
+        grad, into = as_arrays(grad), as_arrays(into, to_write=True)
+    for source, so_far, part in zip(sources, into, rule(grad, [node is not None for node in sources], into)):
+        if source and part is not None and part is not so_far:
+            yield source, part, True
+
+
+def _join(outputs: Sequence[Tensor], name: str, backward: Backward, *history: Any) -> None:
+    """An op that has several values gets one node, and each value a node that only hands its gradient on."""
+    likes = [{"shape": y.shape, "dtype": y.dtype, "device": y.device} for y in outputs]
+
+    def hand_on(index: int, grad: Array, sources: Any) -> Any:
+        sources[0].grad = sources[0].grad or [None] * len(likes)
+        sources[0].grad[index] = grad
+        return ()
+
+    def of_all(grads: Sequence[Array | None], sources: Sources) -> Any:
+        parts = [filled(**like, value=0) if grad is None else grad for grad, like in zip(grads, likes)]
+        return backward(tuple(parts), sources)
+
+    whole = Node(outputs[0]._data, name, of_all, *history)
+    for index, y in enumerate(outputs):
+        if is_float(y.dtype):
+            y.node = Node(y._data, name, functools.partial(hand_on, index), [whole], (), whole.ran_as)
+            y.version.readers += not y.version.views
+
+
+def _wrapped(value: Any, inputs: Sequence[Any]) -> Tensor:
+    if not (type(value) is np.ndarray or isinstance(value, Pending) or is_array(value)):
+        value = np.asarray(value)  # numpy gives scalars for 0-d results
+    output = Tensor.wrap(value)
+    if inputs and isinstance(source := inputs[0], Tensor) and (value.base is not None or value is source._data):
+        if isinstance(value, Pending) or owner(value) is owner(source._data):
+            source.share(output, detached=source.node is not None and not context().grad_enabled)
+    return output
+
+
+def _are_plain(inputs: Sequence[Any], options: dict[str, Any]) -> bool:
+    """The usual case: Tensors on the CPU and Python's numbers, which an op takes as they are."""
+    for x in inputs:
+        if isinstance(x, Tensor):
+            if x._data.device != "cpu" or x.version.is_gradient:
+                return False
+        elif type(x) is not float and type(x) is not int and x is not None:
+            return False
+    return not options or (KEYWORDS.keys().isdisjoint(options) and PLAIN.issuperset(map(type, options.values())))
+
+
+def as_arrays(tree: Any, to_write: bool = False) -> Any:
+    """With an array that holds its values in the place of each Tensor, and of all that is pending."""
+
+    def unwrapped(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            x._data = computed(x._data, to_write=to_write)
+            return x._data
+        return computed(x, to_write=to_write) if isinstance(x, Pending) or (unfinished and is_array(x)) else x
+
+    return tree_map(unwrapped, tree)
+
+
+def is_ours(function: Any) -> bool:
+    """Is it the library's own code? Its globals tell, since a wrapper may have copied its name."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("tinygrad_gpt.")
+
+
+@routine
+def filled(*, shape: Shape, dtype: Any, device: str, value: float) -> Array:
+    return device_module(device).full(shape, value, dtype)

@@ -1,66 +1,19 @@
-"""PyTorch's spellings. One that can mean only one thing works, and any other is an error that names ours."""
+"""PyTorch's names for methods and functions. One that can mean only one thing works, and any other names ours."""
 
 import functools
-import inspect
 import math
 import operator
-import types
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
 from tinygrad_gpt.backend import is_float
-from tinygrad_gpt.tensor.graph import enable_grad
-from tinygrad_gpt.tensor.tensor import Tensor, as_shape
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-KEYWORDS = {
-    **{"dim": "axis", "dims": "axis", "start_dim": "start_axis", "end_dim": "end_axis", "dim1": "axis1"},
-    **{"dim2": "axis2", "keepdim": "keepdims", "p": "ord", "diagonal": "k", "shifts": "shift", "stable": ""},
-    **{"correction": "ddof", "unbiased": "ddof", "input": "x", "source": "src", "value": "src"},
-    **{"fill_value": "value", "size": "shape", "steps": "num"},
-}
-# With those keywords, these might be meant as PyTorch's or as ours, and the two differ.
-AMBIGUOUS = {
-    "max": "max(axis=, keepdims=) gives the values alone, and argmax their indices",
-    "min": "min(axis=, keepdims=) gives the values alone, and argmin their indices",
-    "sort": "sort(axis=) gives the values alone, and argsort their indices",
-    "median": "median(axis=, keepdims=) gives the values alone, and the mean of the middle two where there are two",
-    "split": "split(n, axis=) makes n parts, as chunk does, where PyTorch's makes parts of size n",
-    "var": "var(axis=, keepdims=) divides by n; add ddof=1 for PyTorch's n - 1",
-    "std": "std(axis=, keepdims=) divides by n; add ddof=1 for PyTorch's n - 1",
-}
-
-
-def translated(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
-    """The options under our names."""
-    name, ours, result = function.__name__, _parameters(function), dict[str, Any]()
-    for key, value in options.items():
-        new = KEYWORDS[key] if key in KEYWORDS and key not in ours and KEYWORDS[key] in (*ours, "") else key
-        if new != key and name in AMBIGUOUS and not options.keys() & {"ddof", "correction", "unbiased"}:
-            raise TypeError(f"{name} follows numpy, so it takes no {key}=. {AMBIGUOUS[name]}")
-        if new in result:
-            raise TypeError(f"{name} got {new}= twice, once in PyTorch's spelling")
-        result |= {new: value} if new else {}
-    return result
-
-
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
-
-
-def takes_dim(function: Function) -> Function:
-    """Let it take `dim=` for `axis=`, and the other keywords above."""
-    theirs = frozenset(KEYWORDS)
-
-    @functools.wraps(function)
-    def call(*inputs: Any, **options: Any) -> Any:
-        return function(*inputs, **(options if theirs.isdisjoint(options) else translated(function, options)))
-
-    return cast(Function, call)
+from tinygrad_gpt.backend.context import enable_grad
+from tinygrad_gpt.tensor.ops.constructors import rand_like, randn_like
+from tinygrad_gpt.tensor.spellings import as_shape, takes_dim
+from tinygrad_gpt.tensor.tensor import Tensor
+from tinygrad_gpt.tensor.writing import in_place, setitem
 
 
 def _view(x: Tensor, *shape: Any) -> Tensor:
@@ -72,6 +25,16 @@ def _view(x: Tensor, *shape: Any) -> Tensor:
 def _expand(x: Tensor, *shape: Any) -> Tensor:
     sizes = as_shape(shape)
     return x.broadcast_to([x.shape[at] if size == -1 else size for at, size in enumerate(sizes, -len(sizes))])
+
+
+def _is_contiguous(x: Tensor) -> bool:
+    steps = zip(getattr(x._data, "strides", ()), x.shape, range(1, x.ndim + 1), strict=False)  # a formula's value has none
+    return all(size == 1 or stride == x.itemsize * math.prod(x.shape[after:]) for stride, size, after in steps)
+
+
+def _copy_(x: Tensor, src: Any) -> Tensor:
+    setitem(x, ..., src)
+    return x
 
 
 def _requires_grad_(x: Tensor, requires_grad: bool = True) -> Tensor:
@@ -95,28 +58,28 @@ DTYPES = {"float": "float32", "double": "float64", "half": "float16", "bfloat16"
 DTYPES |= {"long": "int64", "int": "int32", "bool": "bool"}
 SYNONYMS = {"clamp": "clip", "swapdims": "swapaxes", "movedim": "moveaxis", "ravel": "flatten"}
 SYNONYMS |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
-OPERATORS = ("add", "sub", "mul", "neg", "pow", "matmul", "eq", "ne", "lt", "le", "gt", "ge")
+OPERATORS = ("mul", "neg", "pow", "matmul", "eq", "ne", "lt", "le", "gt", "ge")
 METHODS: dict[str, Callable[..., Any]] = {
     **{name: _as_method(getattr(operator, name)) for name in OPERATORS},
     **{name: _as_method(getattr(np, name)) for name in ("dot", "logical_and", "logical_or", "logical_not")},
     **dict.fromkeys(("mm", "bmm"), _as_method(operator.matmul)),
     **{theirs: _calling(ours) for theirs, ours in SYNONYMS.items()},
-    **{theirs: lambda x, dtype=ours: x.astype(dtype) for theirs, ours in DTYPES.items()},
+    **{theirs: lambda x, dtype=ours: x.to(dtype) for theirs, ours in DTYPES.items()},
     "view": _view,
     "expand": _expand,
     "requires_grad_": _requires_grad_,
     "div": _as_method(operator.truediv),
     **dict.fromkeys(("view_as", "reshape_as"), lambda x, other: x.reshape(other.shape)),
     "expand_as": lambda x, other: x.broadcast_to(other.shape),
-    "type_as": lambda x, other: x.astype(other.dtype),
+    "type_as": lambda x, other: x.to(other.dtype),
     "permute": lambda x, *dims: x.transpose(as_shape(dims)),
     "t": lambda x: x.swapaxes(0, -1) if x.ndim == 2 else x.transpose(range(x.ndim)[:1]),
     "unbind": lambda x, dim=0: tuple(x.moveaxis(dim, 0)),
-    "amax": takes_dim(lambda x, axis=None, keepdims=False: x.max(axis, keepdims)),
-    "amin": takes_dim(lambda x, axis=None, keepdims=False: x.min(axis, keepdims)),
+    "amax": takes_dim(lambda x, axis=None, keepdims=False: x.max(axis=axis, keepdims=keepdims)),
+    "amin": takes_dim(lambda x, axis=None, keepdims=False: x.min(axis=axis, keepdims=keepdims)),
     "clamp_min": lambda x, min: x.clip(min, None),
     "clamp_max": lambda x, max: x.clip(None, max),
-    "contiguous": lambda x: x,  # every op takes any layout
+    "contiguous": lambda x: x if _is_contiguous(x) else x.copy(),
     "clone": lambda x: x.copy(),
     "numel": lambda x: int(x.size),
     "dim": lambda x: x.ndim,
@@ -124,20 +87,27 @@ METHODS: dict[str, Callable[..., Any]] = {
     "cpu": lambda x: x.to("cpu"),
     "cuda": lambda x: x.to("cuda"),
 }
-IN_PLACE = "add sub mul div addcmul addcdiv lerp clamp copy fill zero normal uniform masked_fill scatter scatter_add"
+IN_PLACE = """add sub mul div pow neg abs exp log sqrt tanh sigmoid relu lerp clamp clamp_min clamp_max masked_fill scatter
+    scatter_add index_add tril triu addcmul addcdiv"""
+METHODS |= {
+    "add": lambda x, other, *, alpha=1: x + (other if alpha == 1 else alpha * other),
+    "sub": lambda x, other, *, alpha=1: x - (other if alpha == 1 else alpha * other),
+    "addcmul": lambda x, a, b, *, value=1: x + value * a * b,
+    "addcdiv": lambda x, a, b, *, value=1: x + value * a / b,
+    **{f"{name}_": in_place(_calling(name)) for name in IN_PLACE.split()},
+    **dict.fromkeys(("copy_", "fill_"), _copy_),
+    "zero_": lambda x: _copy_(x, 0),
+    "normal_": lambda x, mean=0.0, std=1.0: _copy_(x, mean + std * randn_like(x)),
+    "uniform_": lambda x, a=0.0, b=1.0: _copy_(x, a + (b - a) * rand_like(x)),
+}
 REFUSED = {
-    **{
-        f"{name}_": "no op works in place; make a new Tensor, as in `x = x + y`, or call x.assign(values) on a weight"
-        for name in [*IN_PLACE.split(), "index_add", "detach", "squeeze", "unsqueeze"]
-    },
+    **{f"{name}_": f"write `x = x.{name}(...)`" for name in ("detach", "squeeze", "unsqueeze", "transpose")},
     "repeat": "PyTorch's is our tile, and numpy's is our repeat_interleave",
     "type": "use astype, or read dtype",
     "grad_fn": "print the Tensor to see the op that made it",
     "where": "use where(condition, x, other)",
     **dict.fromkeys(("narrow", "select"), "use an index, as in x[:, 2:5]"),
-    **dict.fromkeys(
-        ("values", "indices"), "max, min and sort give values alone; argmax, argmin and argsort give indices"
-    ),
+    **dict.fromkeys(("values", "indices"), "max, min and sort give both if you write dim="),
 }
 
 
@@ -181,11 +151,9 @@ def _package_attribute(package: Any, name: str) -> Any:
     raise AttributeError(f"module 'tinygrad_gpt' has no attribute {name!r}{advice}")
 
 
-class _TensorPackage(types.ModuleType):
-    """`tinygrad_gpt.tensor` is this package, where `torch.tensor` is a function. So the package can be called."""
-
-    def __call__(self, data: Any, **options: Any) -> Tensor:
-        return Tensor(data, **options)
+def tensor(data: Any, **options: Any) -> Tensor:
+    """PyTorch's name for `Tensor(data)`."""
+    return Tensor(data, **options)
 
 
 def add_spellings(package: Any) -> None:
@@ -195,4 +163,6 @@ def add_spellings(package: Any) -> None:
     for name, member in (METHODS | {name: _refusal(name) for name in REFUSED}).items():
         setattr(Tensor, name, member)  # a __getattr__ would slow every other attribute down
     package.__getattr__ = functools.partial(_package_attribute, package)
-    package.tensor.__class__ = _TensorPackage
+    # `tensor` is also this package, so the function that takes its name carries what an import looks for there.
+    vars(tensor).update({name: value for name, value in vars(package.tensor).items() if not name.startswith("__")})
+    package.tensor = tensor

@@ -7,9 +7,9 @@ from typing import Any
 from tinygrad_gpt import nn
 from tinygrad_gpt.backend import as_dtype
 from tinygrad_gpt.models.config import setting
+from tinygrad_gpt.nn.recomputation import blocks_of
 from tinygrad_gpt.training.recipe import Recipe
 from tinygrad_gpt.training.recipe.optimizers import parameter_roles
-from tinygrad_gpt.training.recomputation import blocks_of
 
 
 def pool_bytes(model: Any, recipe: Recipe, value_bytes: int, recompute: bool) -> tuple[float, float]:

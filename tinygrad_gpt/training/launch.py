@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tinygrad_gpt import nn, optim
+from tinygrad_gpt.nn.recomputation import recomputing
 from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.text.listing import is_stream
 from tinygrad_gpt.text.sources import Source, as_sources, check_name
@@ -24,7 +25,6 @@ from tinygrad_gpt.training.loop.step import Stepper
 from tinygrad_gpt.training.parallel import join_world
 from tinygrad_gpt.training.planning import Planner
 from tinygrad_gpt.training.recipe import Recipe
-from tinygrad_gpt.training.recomputation import recomputing
 from tinygrad_gpt.training.run_folder import resuming
 from tinygrad_gpt.training.run_folder.checkpoints import why_no_model_folder
 from tinygrad_gpt.training.run_folder.plotting import plot_losses

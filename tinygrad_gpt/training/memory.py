@@ -10,11 +10,11 @@ from tinygrad_gpt import nn
 from tinygrad_gpt.analysis.memory import activation_values, optimizer_bytes
 from tinygrad_gpt.backend import free_memory, host, peak_memory
 from tinygrad_gpt.models.config import setting
+from tinygrad_gpt.nn.recomputation import blocks_of
 from tinygrad_gpt.training import gpu_memory
 from tinygrad_gpt.training.parallel import World
 from tinygrad_gpt.training.recipe import Recipe
 from tinygrad_gpt.training.recipe.building import trainable
-from tinygrad_gpt.training.recomputation import blocks_of
 
 OVERHEAD = 300e6  # Python, the compiled kernels and their workspaces
 GPU_OVERHEAD = 800e6  # a guess at what is outside CuPy's pools: the context, the libraries' code and their workspaces

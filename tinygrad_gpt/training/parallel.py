@@ -26,6 +26,7 @@ from tinygrad_gpt.backend import (
     use_gpu,
 )
 from tinygrad_gpt.tensor import Tensor
+from tinygrad_gpt.tensor.pending import computed
 from tinygrad_gpt.tensor.tensor import gradient
 from tinygrad_gpt.training import launchers
 
@@ -116,7 +117,7 @@ class MPIWorld(World):
         for node in nodes:
             node.grad, node.owns_grad = xp.zeros(node.shape, node.dtype) if node.grad is None else node.grad, True
         loss = xp.array(loss)
-        arrays: list[Array] = [*(node.grad for node in nodes), loss]
+        arrays: list[Array] = [*(computed(node.grad, to_write=True, briefly=True) for node in nodes), loss]
         arrays.sort(key=lambda array: array.size)  # so that the small ones meet
         for bucket in _buckets(arrays, BUCKET_VALUES[device_of(loss)]):
             if len(bucket) == 1 and bucket[0].dtype == loss.dtype and bucket[0].flags.c_contiguous:

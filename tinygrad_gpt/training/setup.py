@@ -11,6 +11,7 @@ from tinygrad_gpt.kernels.cpu import bfloat16_is_faster
 from tinygrad_gpt.models import LanguageModel, load_model
 from tinygrad_gpt.models.config import setting
 from tinygrad_gpt.nn.lora import LoRALinear
+from tinygrad_gpt.nn.recomputation import recomputing
 from tinygrad_gpt.text import Tokenizer, load_tokenizer
 from tinygrad_gpt.text.batches import Dataset
 from tinygrad_gpt.text.preparing import Text
@@ -22,7 +23,6 @@ from tinygrad_gpt.training.planning import Planner, steps_of
 from tinygrad_gpt.training.recipe import Recipe, building
 from tinygrad_gpt.training.recipe.optimizers import is_stacked, parameter_roles
 from tinygrad_gpt.training.recipe.settings import DataSettings
-from tinygrad_gpt.training.recomputation import recomputing
 from tinygrad_gpt.training.run_folder import files, resuming
 from tinygrad_gpt.training.run_folder.checkpoints import Checkpoints
 

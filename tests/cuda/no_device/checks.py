@@ -19,8 +19,7 @@ from hypothesis import strategies as st
 import tinygrad_gpt as tg
 from tests.cuda.no_device.driver import driver, install
 from tests.cuda.real_libraries import ARCHITECTURES, ROOT, check_compiles
-from tinygrad_gpt import backend
-from tinygrad_gpt.kernels import KernelWarning
+from tinygrad_gpt import KernelWarning, backend
 from tinygrad_gpt.models import GPT2, Llama
 
 DTYPES = ("float32", "bfloat16")
@@ -168,8 +167,8 @@ def steps(*names):
 
 
 def check_steps(stepper, value_bytes, *name):
+    from tinygrad_gpt.nn.recomputation import recomputing
     from tinygrad_gpt.training import memory
-    from tinygrad_gpt.training.recomputation import recomputing
 
     settings = stepper.recipe.train
     with recomputing(stepper.model) if settings.recompute else contextlib.nullcontext():

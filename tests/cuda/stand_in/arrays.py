@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -22,18 +23,29 @@ BINARY_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshif
 OTHER_OPERATORS = "lt le gt ge eq ne neg abs invert"
 
 
+class MemoryPointer(NamedTuple):
+    ptr: int
+    mem: np.ndarray  # keeps it alive
+
+    def __add__(self, offset):
+        return self._replace(ptr=self.ptr + offset)
+
+
 class ndarray:
     __array_priority__ = 100
     __hash__ = None
+    device = SimpleNamespace(id=0)
 
-    def __init__(self, values, base=None):
-        self._values, self.base = values, base
+    def __init__(self, shape, dtype, memptr, strides):
+        layout = {"version": 3, "data": (memptr.ptr, False), "shape": shape, "strides": strides}
+        source = SimpleNamespace(mem=memptr.mem, __array_interface__=layout | {"typestr": f"<u{dtype.itemsize}"})
+        self._values, self.base = np.asarray(source).view(dtype), None
 
     shape, ndim, size, dtype, itemsize, nbytes, strides = (
         property(operator.attrgetter(f"_values.{name}"))
         for name in ("shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides")
     )
-    data = property(lambda self: SimpleNamespace(ptr=self._values.ctypes.data))
+    data = property(lambda self: MemoryPointer(self._values.ctypes.data, self._values))
     flags = property(lambda self: SimpleNamespace(c_contiguous=self._values.flags.c_contiguous))
     T = property(lambda self: self.transpose())
 
@@ -99,6 +111,12 @@ class ndarray:
 
     def __repr__(self):
         return f"stand-in {self._values!r}"
+
+
+def _on(values, base=None):
+    result = object.__new__(ndarray)
+    result._values, result.base = values, base
+    return result
 
 
 def _unwrap(value):
@@ -174,7 +192,7 @@ def compute(function, *inputs, out=None, **options):
             and isinstance(values, np.ndarray)
             and (np.may_share_memory(values, source._values) or (isinstance(result, list) and not values.size))
         ):
-            return ndarray(values, source if source.base is None else source.base)
+            return _on(values, source if source.base is None else source.base)
         return _new(produce, values)
 
     return [wrap(part) for part in result] if isinstance(result, list) else wrap(result)
@@ -205,7 +223,7 @@ def _add_at(target, index, values):
 
 def empty(shape, dtype=float):
     shape, dtype = tuple(shape) if np.iterable(shape) else (shape,), np.dtype(dtype)
-    return ndarray(card.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape))
+    return _on(card.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape))
 
 
 def array(values, dtype=None, order="K"):
@@ -230,7 +248,7 @@ def copyto(target, source, where=True):
 
 
 def from_dlpack(source):
-    return ndarray(source._values, source) if isinstance(source, ndarray) else from_dlpack(source.data)
+    return _on(source._values, source) if isinstance(source, ndarray) else from_dlpack(source.data)
 
 
 def _define_methods():

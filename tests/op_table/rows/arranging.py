@@ -5,8 +5,8 @@ import numpy as np
 import tinygrad_gpt as tg
 from tests.op_table.inputs import along_axis, one, reduced, with_option
 from tests.op_table.row import Row
-from tinygrad_gpt.tensor.padding import MODES
-from tinygrad_gpt.tensor.selecting import draw_classes
+from tinygrad_gpt.tensor.ops.padding import MODES
+from tinygrad_gpt.tensor.ops.selecting import draw_classes
 
 
 def formula(name, op, draw, numpy=None, **options):
@@ -124,7 +124,7 @@ ROWS = [
     formula("sort", "ranking", along_axis),
     formula("median", "ranking", reduced),
     Row(
-        "index",
+        "take",
         lambda x, index, src, axis: x.gather(axis, index),
         lambda x, index, src, axis: x[np_places(index, axis)],
         placed,
@@ -153,12 +153,11 @@ ROWS = [
         variant="one_hot",
     ),
     Row(
-        "index",
-        lambda x, mask: (x.masked_select(mask), x.masked_fill(mask, 2.0), x[x.nonzero()]),
+        "take",
+        lambda x, mask: (x.masked_select(mask), x.masked_fill(mask, 2.0), x[x.nonzero(as_tuple=True)]),
         lambda x, mask: (x[np.broadcast_to(mask, x.shape)], np.where(mask, 2.0, x), x[x.nonzero()]),
         masked,
         variant="masks",
-        replays=False,
     ),
     Row(
         "draw_classes",
@@ -178,7 +177,7 @@ ROWS = [
     ),
     formula("tril", "index", matrices(k=[-1, 0, 2])),
     formula("triu", "index", matrices(k=[-1, 0, 2])),
-    formula("diagonal", "index", matrices(offset=[-1, 0, 2], axis1=[-1], axis2=[0])),
+    formula("diagonal", "main_diagonal", matrices(offset=[-1, 0, 2], axis1=[-1], axis2=[0])),
     Row("broadcast_to", lambda x, reps: x.tile(reps), np.tile, with_option(one(), reps=[2, (2, 1, 3)]), variant="tile"),
     formula("repeat_interleave", "broadcast_to", along(repeats=[1, 3]), np.repeat),
     Row(
@@ -195,7 +194,7 @@ ROWS = [
         along_axis,
         variant="flatten",
     ),
-    formula("meshgrid", "broadcast_to", lambda d: ([d.array(d.few()) for _ in range(d.few())], {})),
+    formula("meshgrid", "broadcast_to", lambda d: ([d.array(d.few()) for _ in range(d.few())], {"indexing": d.choice("xy", "ij")})),
     formula("outer", "reshape", lambda d: ([d.array(d.size()), d.array(d.few(), d.few())], {})),
     Row(
         "reshape",
@@ -205,7 +204,7 @@ ROWS = [
         variant="einsum",
     ),
     formula("cumprod", "running_product", near_one(along_axis)),
-    formula("prod", "transpose", near_one(reduced)),
+    formula("prod", "permute", near_one(reduced)),
     Row("swapaxes", with_indices(tg.cummax), np_cummax, along_axis, variant="cummax"),
     formula("logcumsumexp", "swapaxes", along_axis, np.logaddexp.accumulate),
     Row(

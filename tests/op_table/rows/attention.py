@@ -15,17 +15,21 @@ from tests.op_table.references import (
     np_packed,
     np_store,
 )
-from tests.op_table.row import Row, seeded
+from tests.op_table.row import Row
 from tinygrad_gpt import Tensor, nn
 from tinygrad_gpt.nn.cache import store
-from tinygrad_gpt.nn.functional.attention import (
-    attend,
-    attend_cached,
-    attend_relative,
-    attend_relative_cached,
-    dot_products,
-    self_attention,
-)
+from tinygrad_gpt.nn.functional.attention import attend, dot_products
+
+
+def call(q, k, v, mask, bias=None, documents=None, *, seed, window=None, **options):
+    seed = Tensor(seed, dtype="uint32", device=q.device)
+    return attend(q, k, v, mask, bias, documents, seed, None, window=window, **options)
+
+
+def call_packed(qkv, mask, num_heads, **options):
+    """As in a layer, where the three are views of one product."""
+    q, k, v = qkv.reshape(*qkv.shape[:2], 3 * num_heads, -1).swapaxes(1, 2).split(3, axis=1)
+    return call(q, k, v, mask, scale=q.shape[-1] ** -0.5, **options).swapaxes(1, 2).reshape(*qkv.shape[:2], -1)
 
 
 def queries_and_keys(d):
@@ -44,13 +48,14 @@ def layer_cache(like, earlier, lengths, real):
     return cache[0]
 
 
-def call_cached(q, k, v, **state):
-    return attend_cached(q, k, v, cache=layer_cache(q, **state), scale=q.shape[-1] ** -0.5)
+def call_cached(q, k, v, bias=None, documents=None, window=None, **state):
+    options = {"scale": q.shape[-1] ** -0.5, "is_causal": True, "window": window, "p": 0.0}
+    return attend(q, k, v, None, bias, documents, None, layer_cache(q, **state), **options)
 
 
 def call_store(q, k, v, **state):
     cache = layer_cache(k, **state)
-    return store(k, Tensor.wrap(cache.keys), positions=cache.positions)
+    return store(k, Tensor.wrap(cache.keys), cache.positions)
 
 
 def np_added(at_query, at_key, bias, own, documents, window):
@@ -119,20 +124,15 @@ def relative_cached(d):
     return [q, k, v, bias, documents], {"window": window, **state}
 
 
-def call_relative_cached(q, k, v, bias, documents, window, **state):
-    cache = layer_cache(q, **state)
-    return attend_relative_cached(q, k, v, bias, documents, window=window, cache=cache, scale=q.shape[-1] ** -0.5)
-
-
-RELATIVE_CACHED = ("attend_relative_cached", call_relative_cached, np_relative_cached, relative_cached)
+RELATIVE_CACHED = ("attend", call_cached, np_relative_cached, relative_cached)
 ROWS = [
-    Row("attend_relative", seeded(attend_relative), np_relative, relative),
-    Row(*RELATIVE_CACHED, replays=False, has_kernel=False),
-    Row(*RELATIVE_CACHED, differentiable=False, variant="inference", replays=False),
+    Row("attend", call, np_attend, attended),
+    Row("attend", call_packed, np_packed, packed, variant="packed"),
+    Row("attend", call, np_relative, relative, variant="relative"),
+    Row("attend", call_cached, np_cached, cached, variant="cached", has_kernel=False),
+    Row("attend", call_cached, np_cached, cached, differentiable=False, variant="cached-inference"),
+    Row(*RELATIVE_CACHED, variant="relative-cached", has_kernel=False),
+    Row(*RELATIVE_CACHED, differentiable=False, variant="relative-cached-inference"),
     Row("dot_products", dot_products, lambda q, k: q @ k.swapaxes(1, 2), queries_and_keys),
-    Row("attend", seeded(attend), np_attend, attended),
-    Row("self_attention", seeded(self_attention, cache=None), np_packed, packed),
-    Row("attend_cached", call_cached, np_cached, cached, replays=False, has_kernel=False),
-    Row("attend_cached", call_cached, np_cached, cached, differentiable=False, variant="inference", replays=False),
-    Row("store", call_store, np_store, cached, replays=False),
+    Row("store", call_store, np_store, cached),
 ]

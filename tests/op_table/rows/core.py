@@ -16,6 +16,7 @@ from tests.op_table.inputs import (
     projected,
     quantized,
     reduced,
+    sliced,
     turned,
     two,
     with_option,
@@ -28,13 +29,23 @@ from tests.op_table.references import (
     np_rotary,
 )
 from tests.op_table.row import Row, method, same, seeded
-from tinygrad_gpt import Tensor
 from tinygrad_gpt.models.quantized import int8_linear
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.functional.layers import random_bits, seeded_dropout
 from tinygrad_gpt.optim.muon import orthogonalize
-from tinygrad_gpt.tensor.elementwise import detach
-from tinygrad_gpt.tensor.movement import transfer
+from tinygrad_gpt.tensor.ops.arithmetic import transfer
+
+
+def written(x, at):
+    y = x * 1
+    y[at] = x[at][::-1] * 2
+    return y
+
+
+def written_once(d):
+    x = d.array(d.few(4), d.few(4))
+    return [x], {"at": d.choice((slice(None), -1), d.rng.permutation(len(x))[:2].tolist(), d.flags(*x.shape))}
+
 
 ROWS = [
     same("add", lambda a, b: a + b, two()),
@@ -56,7 +67,7 @@ ROWS = [
         "bitwise", lambda a, b: ((a > 0) & (b > 0), (a > 0) | (b > 0), (a > 0) ^ (b > 0)), two(), differentiable=False
     ),
     same("invert", lambda x: ~(x > 0), one(), differentiable=False),
-    Row("detach", lambda x: detach(x) * 2, lambda x: x * 2, one(), differentiable=False),
+    same("copy", lambda x: x.copy(), one()),
     same(
         "query",
         lambda x, axis: ((x > 1).any(axis), (x > -1).all(axis), x.argmax(axis) == x.argmin(axis)),
@@ -91,7 +102,7 @@ ROWS = [
     Row("transfer", lambda x: transfer(x, device=x.device), lambda x: x, one()),
     same("reshape", lambda x: x.reshape(-1, 1), one()),
     same(
-        "transpose",
+        "permute",
         lambda x, axes: x.transpose(axes),
         lambda d: ([d.array(2, 3, 4)], {"axes": (d.rng.permutation(3) - d.choice(0, 3)).tolist()}),
     ),
@@ -102,7 +113,9 @@ ROWS = [
         lambda x: np.broadcast_to(x, (2, 3, 4)),
         lambda d: ([d.array(*d.narrowed((2, 3, 4)))], {}),
     ),
-    same("index", lambda x, at: x[at], indexed),
+    same("index", lambda x, at: x[at], sliced),
+    same("take", lambda x, at: x[at], indexed),
+    same("put", written, written_once),
     Row(
         "concat",
         lambda *parts, axis: tg.concatenate(parts, axis),
@@ -118,7 +131,7 @@ ROWS = [
     ),
     Row(
         "split_at",
-        lambda x, axis: x.split([1, 2], axis)[::2],
+        lambda x, axis: x.split([1, 2], axis=axis)[::2],
         lambda x, axis: np.split(x, [1, 2], axis)[::2],
         along_axis,
     ),
@@ -144,7 +157,7 @@ ROWS = [
     ),
     Row(
         "random_bits",
-        seeded(lambda x, seed: random_bits(Tensor.wrap(seed), shape=x.shape) >= 2**31),
+        seeded(lambda x, seed: random_bits(seed, shape=x.shape) >= 2**31),
         lambda x, seed: np_drop(np.ones(x.shape), 0.5, seed) > 0,
         with_option(one(), seed=[7, 2**32 - 1]),
         differentiable=False,

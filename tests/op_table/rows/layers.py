@@ -1,5 +1,7 @@
 """Activations, losses and hooks."""
 
+import functools
+
 import numpy as np
 import scipy.special
 from scipy.special import expit, log_expit
@@ -83,7 +85,7 @@ ROWS = [
     Row("glu", F.glu, lambda x: np.split(x, 2, -1)[0] * expit(np.split(x, 2, -1)[1]), halves),
     Row("softmax", F.softmax, scipy.special.softmax, along_axis),
     Row("log_softmax", F.log_softmax, scipy.special.log_softmax, along_axis),
-    Row("softmax_cross_entropy", F.cross_entropy, np_cross_entropy, classified),
+    Row("softmax_cross_entropy", functools.partial(F.cross_entropy, axis=-1), np_cross_entropy, classified),
     Row(
         "fused_linear_cross_entropy",
         F.linear_cross_entropy,
@@ -92,13 +94,13 @@ ROWS = [
     ),
     Row(
         "soft_cross_entropy",
-        lambda logits, probs, weight, **options: F.cross_entropy(logits, probs, weight=weight, **options),
+        lambda logits, probs, weight, **options: F.cross_entropy(logits, probs, weight=weight, axis=-1, **options),
         np_soft_cross_entropy,
         softly_classified,
     ),
     Row(
         "log_softmax",
-        lambda logits, ids, reduction: F.nll_loss(F.log_softmax(logits), ids, reduction=reduction),
+        lambda logits, ids, reduction: F.nll_loss(F.log_softmax(logits), ids, reduction=reduction, axis=-1),
         np_cross_entropy,
         classified,
         variant="nll",
@@ -129,5 +131,5 @@ ROWS = [
         pointwise(lambda x, y, log_target: np.exp(y) * (y - x) if log_target else y * (np.log(y) - x)),
         compared("any", "chances", log_target=[False, True]),
     ),
-    Row("intercept", through_a_backward_hook, np.tanh, one(), replays=False),
+    Row("intercept", through_a_backward_hook, np.tanh, one()),
 ]

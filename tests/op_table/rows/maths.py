@@ -1,4 +1,4 @@
-"""The elementwise ops of tensor/maths.py."""
+"""The elementwise ops of tensor/ops/functions.py."""
 
 import numpy as np
 

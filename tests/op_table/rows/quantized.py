@@ -5,8 +5,7 @@ import numpy as np
 from tests.op_table.inputs import quantized
 from tests.op_table.references import np_linear
 from tests.op_table.row import Row
-from tinygrad_gpt.kernels.inference import INT8_GROUP
-from tinygrad_gpt.models.quantized import round_to_int8, rounded_int8_linear
+from tinygrad_gpt.models.quantized import INT8_GROUP, round_to_int8, rounded_int8_linear
 
 
 def np_rounded(x, columns):

@@ -1,6 +1,6 @@
 """The CPU's kernels: `ops` are written by hand, on `products` and the `runtime`, and writer.py generates the rest."""
 
-from tinygrad_gpt.kernels.dispatch import load
+from tinygrad_gpt.kernels.loading import load
 
 
 def bfloat16_is_faster() -> bool:

@@ -12,7 +12,7 @@ from tinygrad_gpt.backend import Array
 from tinygrad_gpt.kernels.cpu.maths import FUNCTIONS
 from tinygrad_gpt.kernels.cpu.runtime import native, threads
 from tinygrad_gpt.kernels.cpu.runtime.assembly import Assembly, counting, kind_of, name_of
-from tinygrad_gpt.kernels.generator.program import Program
+from tinygrad_gpt.kernels.generator.program import Launch, Program
 from tinygrad_gpt.kernels.generator.schedule import ONCE, PER_ELEMENT, PER_ROW, REDUCTIONS, Instruction, Schedule
 
 __all__ = ["FUNCTIONS", "is_sound", "launcher", "tasks_for_rows"]
@@ -37,7 +37,7 @@ INSTRUCTIONS = {  # for floats, for signed integers and for unsigned ones
     "not_equal": "fcmp une,icmp ne,icmp ne",
     "negative": "fneg,,",
 }
-INTRINSICS = {"absolute": "fabs", "sqrt": "sqrt", "multiply_add": "fmuladd"}
+INTRINSICS = {"absolute": "fabs", "sqrt": "sqrt", "multiply_add": "fmuladd", "power": "pow"}
 
 
 def is_sound() -> bool:
@@ -48,18 +48,21 @@ def tasks_for_rows(rows: int, values: int, summing: bool) -> int:
     return min(rows, threads.tasks_for(values))
 
 
-def launcher(program: Program, kinds: str, zeroed: Any) -> Callable[[Sequence[Array], Sequence[float]], None]:
+def launcher(program: Program, kinds: str, zeroed: Any) -> tuple[Launch, Callable[[], str]]:
+    """What launches the program, and what gives its source. A number is passed in an array, which a replay refills."""
     # Two registers at a time give the core independent work while it waits for a result.
     lanes = 2 * native.LANES if program.multiple % (2 * native.LANES) == 0 else native.LANES
     variant = lanes, program.multiple % lanes > 0, program.width <= KEPT_WIDTH
     # In a launch the arrays come last, so the kernel's arguments are turned round.
-    order = (
-        *range(len(kinds), len(kinds) + len(program.sizes)),
-        *sorted(range(len(kinds)), key=lambda at: kinds[at] == "p"),
-    )
-    head = _compiled(program.schedule, order, kinds, zeroed, *variant), program.tasks, *program.sizes
-    layout = struct.Struct("q" * (1 + len(head)) + kinds.replace("p", "") + "Q" * kinds.count("p"))
-    return lambda arrays, numbers: threads.launch(layout, (*head, *numbers), arrays)
+    order = (*range(len(kinds), len(kinds) + len(program.sizes)), *range(len(kinds)))
+    description = program.schedule, order, kinds, zeroed, *variant
+    head = _compiled(*description), program.tasks, *program.sizes
+    layout = struct.Struct("q" * (1 + len(head)) + "Q" * len(kinds))
+
+    def launch(arrays: Sequence[Array], numbers: Sequence[Any]) -> None:
+        threads.launch(layout, head, [*arrays, *map(np.asarray, numbers)])
+
+    return launch, functools.cache(lambda: Writer(*description).source())
 
 
 @functools.cache
@@ -104,11 +107,11 @@ class Writer(Assembly):
 
     def argument(self, kind: str, index: int) -> str:
         word = self.after("ptr %words", self.order.index(index), "i64")
-        return (
-            self.field(kind, self.load("ptr", word), "data")
-            if self.kinds[index : index + 1] == "p"
-            else self.load(kind, word)
-        )
+        if index >= len(self.kinds):
+            return self.load(kind, word)
+        if self.kinds[index] == "p":
+            return self.field(kind, self.load("ptr", word), "data")
+        return self.load(kind, self.field("ptr", self.load("ptr", word), "data"))
 
     def vector(self, scalar: str) -> str:
         return f"<{self.lanes} x {scalar}>"

@@ -10,8 +10,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.kernels.cuda.launch import FORMULA_OPTIONS, THREADS, Launcher, compiled, source_of
+from tinygrad_gpt.kernels.state import this_thread
 
 MOST_ROWS, MOST_VALUES = 8, 1 << 15  # of a formula that one block is to run alone
 MOST_LINKS = 6
@@ -42,17 +42,17 @@ class Chain:
 def launch_first(kernel: Launcher, blocks: tuple[int, ...], *arguments: Any, pack: int, real: Any) -> None:
     """Launch it, now or as the first of a chain. So the caller must send nothing else to the GPU before it returns."""
     function, converted = kernel.prepared(arguments, pack, real)
-    recording = context().recording
-    if recording and recording.chains and recording.graphs:
+    recording = this_thread.recording
+    if recording and recording.chains and recording.graph:
         first = Link(kernel.code, kernel.name, converted)
-        recording.held = Chain(first, blocks, (real, pack), function, recording.graphs.counter)
+        recording.held = Chain(first, blocks, (real, pack), function, recording.graph.counter)
     else:
         function(blocks, (THREADS,), converted)
 
 
 def append(rows: float, width: int, link: Callable[[], Link]) -> bool:
     """Chain a formula to what is held back. If that cannot be, it is launched, and the caller launches the formula."""
-    recording = context().recording
+    recording = this_thread.recording
     if not (recording and recording.held):
         return False
     if rows > MOST_ROWS or rows * width > MOST_VALUES or len(recording.held.links) >= MOST_LINKS:

@@ -1,14 +1,15 @@
 // Embedding, and the check that makes ids safe to use as addresses.
 
-// Bad ids become 0. The note gets a 1 and one of them.
-KERNEL note_bad_ids(int64* ids, int64* note, int64 size, int64 limit, int64 ignore) {
+// Bad ids become 0. The note gets the number of this check, and one of them.
+KERNEL note_bad_ids(const int64* ids, int64* safe, int64* note, int64 size, int64 first, int64 limit, int64 ignore,
+                    int64 number) {
   int64 at = thread_index();
   if (at >= size) return;
-  int64 id = ids[at];
-  if ((id >= 0 && id < limit) || id == ignore) return;
-  note[0] = 1;
+  int64 id = safe[at] = ids[at];
+  if ((id >= first && id < limit) || id == ignore) return;
+  note[0] = number;
   note[1] = id;
-  ids[at] = 0;
+  safe[at] = 0;
 }
 
 KERNEL lookup(const real* table, const int64* ids, real* y, int64 size, int width) {

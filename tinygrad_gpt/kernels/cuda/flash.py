@@ -13,8 +13,9 @@ import numpy as np
 
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.gpu import INSTALL, lasting
+from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.kernels.cuda.launch import BFLOAT16, FLOAT32
-from tinygrad_gpt.kernels.dispatch import Declined, KernelWarning
+from tinygrad_gpt.kernels.loading import Declined
 
 Q, K, V, OUT, STATS, GRAD_OUT, GRAD_Q, GRAD_K, GRAD_V, SEED, OFFSET = range(1, 12)  # how the graphs know their tensors
 SLOWER = "so attention runs as its formula: the same results, more slowly and in more memory"

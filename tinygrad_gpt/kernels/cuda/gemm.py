@@ -8,10 +8,11 @@ from typing import Any
 
 from tinygrad_gpt.backend import Array, widened
 from tinygrad_gpt.backend.context import context
+from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.kernels.cuda import cublas
 from tinygrad_gpt.kernels.cuda.arrays import dense
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
-from tinygrad_gpt.kernels.dispatch import KernelWarning, routine
+from tinygrad_gpt.tensor.operation import routine
 
 
 @routine

@@ -14,7 +14,7 @@ import cupy
 import numpy as np
 
 from tinygrad_gpt.backend import Array, as_dtype
-from tinygrad_gpt.kernels.dispatch import CompileError
+from tinygrad_gpt.kernels.loading import CompileError
 
 FLOAT32, BFLOAT16 = np.dtype(np.float32), as_dtype("bfloat16")
 PACK_BYTES = 16  # the widest load

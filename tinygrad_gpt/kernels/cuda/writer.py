@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 
 from tinygrad_gpt.backend import Array
-from tinygrad_gpt.backend.context import switched
+from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.kernels.cuda import chain
 from tinygrad_gpt.kernels.cuda.launch import (
     BFLOAT16,
@@ -22,9 +22,10 @@ from tinygrad_gpt.kernels.cuda.launch import (
     compiled,
     source_of,
 )
-from tinygrad_gpt.kernels.dispatch import SLOWER, KernelWarning
-from tinygrad_gpt.kernels.generator.program import Program, array_symbol
+from tinygrad_gpt.kernels.generator.program import Launch, Program, array_symbol
 from tinygrad_gpt.kernels.generator.schedule import ONCE, PER_ELEMENT, PER_ROW, REDUCTIONS, Instruction, Schedule
+from tinygrad_gpt.kernels.loading import SLOWER
+from tinygrad_gpt.kernels.state import working
 
 FUNCTIONS: dict[str, Any] = {}  # CUDA has them all
 PACK = 4
@@ -33,7 +34,7 @@ TYPES = {"b1": "bool", "f4": "float", "f8": "double", "1": "char", "2": "short",
 OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "/", "left_shift": "<<"}
 OPERATORS |= {"right_shift": ">>", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "equal": "=="}
 OPERATORS |= {"not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
-PARAMETERS = {"p": "char*", "d": "double", "q": "int64"}
+PARAMETERS = {"p": "char* a{0}", "d": "const double* in{0}, double a{0}", "q": "int64 a{0}"}
 COMBINE = {"sum": "Sum()", "max": "MaxOrNaN()"}
 NEUTRAL = {"sum": "0", "max": "MINUS_INFINITY"}
 NAMES = {"absolute": "fabs", "power": "pow"}  # the rest are numpy's
@@ -46,7 +47,7 @@ def is_sound() -> bool:
         return np.tanh(x - x.max(-1, keepdims=True) / 4) * gain / np.exp(x).sum(-1, keepdims=True)
 
     try:
-        with switched(recording=None):
+        with working():
             for width, dtype in ((264, BFLOAT16), (7, FLOAT32)):
                 inputs = [np.cos(np.arange(rows * width)).reshape(rows, width).astype(dtype) for rows in (3, 1)]
                 arrays = [cupy.empty((3, width), FLOAT32), *map(cupy.asarray, inputs)]
@@ -65,16 +66,16 @@ def tasks_for_rows(rows: int, values: int, summing: bool) -> int:
     return min(blocks_for(rows, 8), SUMMING_TASKS) if summing else rows
 
 
-def launcher(program: Program, kinds: str, zeroed: Any) -> Callable[[Sequence[Array], Sequence[float]], None]:
+def launcher(program: Program, kinds: str, zeroed: Any) -> tuple[Launch, Callable[[], str]]:
     kinds, sizes = kinds + "q" * (len(program.sizes) + 1), [*map(np.int64, (*program.sizes, program.tasks))]
     widest = 1 if math.gcd(program.multiple, program.stride_multiple) % PACK else PACK
     schedule, first_size, grid = program.schedule, program.first_size, (blocks_for(32 * program.tasks),)
     rows, width = program.rows, program.width
     _compiled(schedule, kinds, first_size, widest)
 
-    def launch(arrays: Sequence[Array], numbers: Sequence[float]) -> None:
+    def launch(arrays: Sequence[Array], numbers: Sequence[Any]) -> None:
         pack = 1 if any(x.data.ptr % (PACK * x.itemsize) for x in arrays if x.ndim and x.shape[-1] > 1) else widest
-        converted = [np.float64(x) if isinstance(x, float) else np.int64(x) for x in numbers]
+        converted = [argument for number in numbers for argument in _as_arguments(number)]
 
         def link() -> chain.Link:  # the whole block is one task
             text = code(schedule, kinds, first_size, pack, as_block=True)
@@ -86,7 +87,14 @@ def launcher(program: Program, kinds: str, zeroed: Any) -> Callable[[Sequence[Ar
             arrays[at].fill(0)
         _compiled(schedule, kinds, first_size, pack)(grid, (THREADS,), (*arrays, *converted, *sizes))
 
-    return launch
+    return launch, functools.cache(lambda: code(schedule, kinds, first_size, widest))
+
+
+def _as_arguments(number: Any) -> tuple[Any, ...]:
+    """A graph keeps the arguments that it was made with, so there a float comes in an array."""
+    if isinstance(number, int):
+        return (np.int64(number),)
+    return (np.uintp(0), np.float64(number)) if isinstance(number, float) else (number, np.float64(0))
 
 
 @functools.cache
@@ -118,6 +126,8 @@ def code(schedule: Schedule, kinds: str, first_size: int, pack: int, as_block: b
         x, values = instructions[at], [f"v{operand}" for operand in instructions[at].operands]
         if x.op in REDUCTIONS:
             return f"v{at} = {COMBINE[x.op]}(v{at}, {values[0]});"
+        if x.op == "argument" and kinds[x.detail] == "d":
+            return f"const double v{at} = in{x.detail} ? *in{x.detail} : a{x.detail};"
         if x.op not in ("load", "store"):
             return f"const {_type(x.dtype)} v{at} = {_expression(x, values)};"
         place = (
@@ -129,7 +139,7 @@ def code(schedule: Schedule, kinds: str, first_size: int, pack: int, as_block: b
             return f"const {_type(x.dtype)} v{at} = {place};"
         return f"{'' if x.level == PER_ELEMENT else f'if ({thread} == 0) '}{place} = {values[0]};"
 
-    parameters = ", ".join(f"{PARAMETERS[kind]} a{at}" for at, kind in enumerate(kinds))
+    parameters = ", ".join(PARAMETERS[kind].format(at) for at, kind in enumerate(kinds))
     lines = [f"KERNEL generated({parameters}) {{", f"const int64 task = {task};", f"if (task >= {tasks}) return;"]
     lines += [*map(statement, schedule.outside_loops(ONCE)), f"for (int64 row = task; row < {rows}; row += {tasks}) {{"]
     for stage, loop in enumerate(schedule.loops):

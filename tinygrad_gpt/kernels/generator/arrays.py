@@ -1,18 +1,20 @@
 """Generated kernels for the library's own work on raw arrays: copies, sums of gradients, and the like."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tinygrad_gpt.backend import Array, array_module, device_module, device_of, wide_dtype
+from tinygrad_gpt.backend import Array, Shape, device_module, device_of, owner, wide_dtype
 from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.memory import FLOAT32, empty
-from tinygrad_gpt.backend.replaying import repeated
-from tinygrad_gpt.kernels.generator.program import Program, Shape, array_symbol, writer_for
+from tinygrad_gpt.backend.memory import address, view_at
+from tinygrad_gpt.kernels.cpu.arena import FLOAT32, empty
+from tinygrad_gpt.kernels.generator.program import Program, array_symbol, writer_for
 from tinygrad_gpt.kernels.generator.symbols import FLOAT64, OutOfScope, as_symbol
+from tinygrad_gpt.kernels.state import repeated
 
 LARGE = 1 << 14  # with fewer elements, numpy does one op sooner than a kernel is launched
 FEW_PARTS = 16
@@ -23,8 +25,7 @@ def new_array(device: str, shape: Shape, dtype: Any) -> Array:
 
 
 def can_generate(device: str) -> bool:
-    state = context()
-    return state.fusing and not state.reference and writer_for(device) is not None
+    return not context().reference and writer_for(device) is not None
 
 
 def is_plain(array: Array) -> bool:
@@ -71,6 +72,16 @@ def contiguous(array: Array) -> Array:
     return array if array.flags.c_contiguous else copy(array)
 
 
+def are_packed(q: Array, k: Array, v: Array) -> bool:
+    """Are they (batch, heads, time, size), laid out as the thirds of one (batch, time, 3 * width)?"""
+    if q.ndim != 4 or not (q.shape == k.shape == v.shape and q.strides == k.strides == v.strides):
+        return False
+    _, heads, time, size = q.shape
+    token = 3 * heads * size * q.itemsize
+    wanted = zip(q.shape, q.strides, (time * token, size * q.itemsize, token, q.itemsize), strict=True)
+    return all([length == 1 or stride == step for length, stride, step in wanted])
+
+
 def _zero() -> int:
     return 0
 
@@ -89,15 +100,16 @@ def reshaped(array: Array, *shape: int) -> Array:
     return array.reshape(shape)
 
 
-def joined(parts: Sequence[Array], axis: int, dtype: Any = None) -> Array:
-    """`concatenate`"""
-    first = parts[0]
-    if first.size < LARGE or not all((x.shape, x.dtype) == (first.shape, first.dtype) for x in parts):
-        return array_module(first).concatenate(parts, axis, dtype=dtype)
-    axis = np.lib.array_utils.normalize_axis_index(axis, first.ndim)
-    out = like(first, (*first.shape[:axis], len(parts) * first.shape[axis], *first.shape[axis + 1 :]))
-    for place, part in zip(array_module(out).split(out, len(parts), axis), parts, strict=True):
-        fill(place, same, part)
+def joined(parts: Sequence[Array], axis: int, may_be_view: bool = False) -> Array:
+    """`concatenate`. Parts that already lie side by side need no copy."""
+    first, edges = parts[0], [0, *itertools.accumulate([x.shape[axis] for x in parts])]
+    shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])
+    if may_be_view and all([owner(x) is owner(first) and x.strides == first.strides for x in parts]):
+        if [address(x) - address(first) for x in parts] == [edge * first.strides[axis] for edge in edges[:-1]]:
+            return view_at(first, 0, shape, first.dtype, first.strides)
+    out = like(first, shape)
+    for span, part in zip(itertools.pairwise(edges), parts, strict=True):
+        fill(out[(*[slice(None)] * axis, slice(*span))], same, part)
     return out
 
 

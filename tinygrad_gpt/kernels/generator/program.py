@@ -9,21 +9,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_gpt import backend
-from tinygrad_gpt.backend import Array
-from tinygrad_gpt.backend.replaying import repeated
-from tinygrad_gpt.kernels.dispatch import SLOWER, CompileError, KernelWarning, load
+from tinygrad_gpt.backend import Array, Shape
+from tinygrad_gpt.backend.context import context
+from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.kernels.generator.schedule import REDUCTIONS, schedule
 from tinygrad_gpt.kernels.generator.symbols import (
     FLOAT64,
     INT64,
     UINT32,
     Symbol,
+    as_symbol,
     from_storage,
     storage_dtype,
     to_storage,
 )
+from tinygrad_gpt.kernels.loading import SLOWER, CompileError, load
+from tinygrad_gpt.kernels.state import repeated
 
-Shape = tuple[int, ...]
+Launch = Callable[[Sequence[Array], Sequence[Any]], None]  # takes a program's arrays and its numbers
 FLAT_WIDTH = 2048  # arrays that are all one run of memory are cut into rows of this length
 ROW, TASK, COLUMN = Symbol("row", (), INT64), Symbol("task", (), INT64), Symbol("column", (), np.dtype("i4"))
 
@@ -102,14 +105,17 @@ class Program:
         )
         kinds = "p" * len(arrays) + "".join("d" if x.dtype == FLOAT64 else "q" for x in numbers)
         self.schedule = schedule(writes, self._lower)
+        self._launch: Launch | None
         try:
-            self._launch: Callable[..., None] | None = self.writer.launcher(self, kinds, zeroed)
+            self._launch, self.source = self.writer.launcher(self, kinds, zeroed)
         except CompileError as error:
             self._launch = None
             warnings.warn(f"{error}, so a formula runs op by op: {SLOWER}", KernelWarning, stacklevel=2)
 
     def __call__(self, values: Any) -> None:
         if self._launch:
+            for watcher in context().watchers:
+                watcher.see_source(self.source())
             self._launch([values[at] for at in self.arrays], [values[at] for at in self.numbers])
         else:
             repeated(lambda *_: evaluate(self.stores, values), *[values[at] for at in self.arrays])
@@ -142,7 +148,7 @@ class Program:
         """The array and the row's offset in it; then, unless the row shares one value, the column and its stride."""
         return (
             self._arguments[array],
-            offset,
+            offset if array.shape or array.detail.per_task else as_symbol(0, INT64),
             *([COLUMN] if step else []),
             *([] if step in (0, 1) else [self._size(step)]),
         )
@@ -163,7 +169,7 @@ class Program:
         if symbol.op == "divide" and symbol in self._gradients and symbol.operands[1].shape[-1:] in ((), (1,)):
             quotient: Symbol = symbol.operands[0] * (1 / symbol.operands[1])  # one division a row; only bits differ
             return quotient
-        function = self.writer.FUNCTIONS.get(symbol.op)
+        function = self.writer.FUNCTIONS.get(symbol.op) if symbol.dtype != FLOAT64 else None
         return function(*(x.labelled(np.dtype("f4")) for x in symbol.operands)) if function else None
 
 

@@ -15,7 +15,7 @@ from tinygrad_gpt.kernels.generator.symbols import FUNCTIONS, Symbol
 
 ONCE, PER_ROW, PER_ELEMENT = range(3)  # how often a value changes
 REDUCTIONS = ("sum", "max")
-LEVELS = {"row": PER_ROW, "load": PER_ROW, "column": PER_ELEMENT}
+LEVELS = {"row": PER_ROW, "store": PER_ROW, "column": PER_ELEMENT}
 
 
 class Instruction(NamedTuple):
@@ -77,4 +77,4 @@ def _loop(instructions: Sequence[Instruction], stage: int) -> tuple[int, ...]:
         is_store = x.op == "store" and (x.level, x.stage) == (PER_ELEMENT, stage)
         if at in needed or is_store or (x.op in REDUCTIONS and x.stage == stage + 1):
             needed |= {at, *(operand for operand in x.operands if instructions[operand].level == PER_ELEMENT)}
-    return tuple(sorted(needed))
+    return tuple(sorted(needed, key=lambda at: (instructions[at].op == "store", at)))  # a target may be an input too

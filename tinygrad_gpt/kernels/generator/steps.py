@@ -3,15 +3,17 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from tinygrad_gpt.backend import Array, is_float, wide_dtype
+from tinygrad_gpt.backend import Array, Shape, is_float, wide_dtype
 from tinygrad_gpt.kernels.generator.arrays import new_array, sum_parts
-from tinygrad_gpt.kernels.generator.program import Program, Shape, array_symbol, reached_from, writer_for
+from tinygrad_gpt.kernels.generator.program import Program, array_symbol, reached_from, writer_for
 from tinygrad_gpt.kernels.generator.symbols import BOOL, FLOAT32, FLOAT64, INT64, OutOfScope, Symbol
 
 MOST_STEPS = 100  # in one kernel, which bounds the time to compile it
 PART_MULTIPLE = 32  # floats from one task's partial sums to the next, so that they share no cache line
+MOST_VARIANTS = 64  # of what follows one step
+Value = TypeVar("Value")
 Derive = Callable[[Symbol], Symbol]
 
 
@@ -32,10 +34,9 @@ class Step:
         rules: list[tuple[int, int, Derive]],  # an op's position, an operand's, and the derivative between them
     ) -> None:
         self.shape, self.device, self.symbols, self.needs_grad, self.rules = shape, device, symbols, needs_grad, rules
-        self.value: Any = symbols[-1] if symbols else None
+        self.layout = (symbols[-1].shape, symbols[-1].dtype, math.prod(symbols[-1].shape)) if symbols else ()
         self._next: dict[Any, Step | None] = {}
-        self._forward: dict[tuple[int, ...], Program] = {}
-        self._backward: dict[int, Backward] = {}
+        self._kernels: dict[tuple[int, ...], Forward] = {}
 
     def followed_by(self, op: Any, operands: tuple[Any, ...], options: dict[str, Any], grad: bool) -> "Step | None":
         key = op, operands, grad, *options.items()
@@ -45,25 +46,30 @@ class Step:
             return None
         except KeyError:
             try:
-                self._next[key] = self._run_on_symbols(op, operands, options, grad)
+                step = self._run_on_symbols(op, operands, options, grad)
             except Exception:  # if the fault is the caller's, the definition will raise it again
-                self._next[key] = None
-            return self._next[key]
+                step = None
+            return _remember(self._next, key, step)
 
     def _run_on_symbols(self, op: Any, operands: tuple[Any, ...], options: dict[str, Any], grad: bool) -> "Step":
-        symbols, needs_grad, positions = list(self.symbols), set(self.needs_grad), []
+        """An operand is a position, or its complement if it is detached; a type of number; an exponent; or a layout."""
+        symbols, needs_grad, inputs, positions = list(self.symbols), set(self.needs_grad), [], []
         for operand in operands:
             positions.append(operand if type(operand) is int else len(symbols))
-            if operand is float or operand is int:
+            if type(operand) is int:
+                inputs.append(symbols[operand if operand >= 0 else ~operand])
+            elif operand is float or operand is int:
                 symbols.append(Symbol("number", (), FLOAT64 if operand is float else INT64, (), len(symbols)))
-            elif type(operand) is tuple and len(operand) == 1:  # an exponent
+                inputs.append(symbols[-1])
+            elif len(operand) == 1:
+                inputs.append(operand[0])
                 positions[-1] = -1
-            elif type(operand) is tuple:
-                if operand[1] == FLOAT64:  # it is for checking, which had better not use kernels
-                    raise OutOfScope
+            elif operand[1] == FLOAT64:  # it is for checking, which had better not use kernels
+                raise OutOfScope
+            else:
                 needs_grad |= {len(symbols)} if operand[3] else set()
                 symbols.append(array_symbol(len(symbols), *operand[:3]))
-        inputs = [operand[0] if at < 0 else symbols[at] for operand, at in zip(operands, positions, strict=True)]
+                inputs.append(symbols[-1])
         value, *backward = op.definition(*_with_typed_numbers(op.name, inputs), **options)
         # A value is either one for each element or one for each row, and a reduction is over whole rows.
         if value.shape not in (self.shape, (*self.shape[:-1], 1)) or options.get("shape", self.shape) != self.shape:
@@ -77,20 +83,37 @@ class Step:
         needs_grad |= {len(symbols)} if rules else set()
         return Step(self.shape, self.device, [*symbols, value.labelled()], frozenset(needs_grad), self.rules + rules)
 
-    def forward(self, positions: tuple[int, ...], values: Sequence[Any]) -> list[Array]:
-        """The values of the ops at these positions."""
-        results = [self.symbols[position] for position in positions]
-        if (program := self._forward.get(positions)) is None:
-            stores = [(array_symbol(at, x.shape, x.dtype), x) for at, x in enumerate(results, len(values))]
-            program = self._forward[positions] = Program(self.shape, stores, writer_for(self.device))
-        outputs = [new_array(self.device, x.shape, x.dtype) for x in results]
-        program([*values, *outputs])
-        return outputs
+    def kernel_for(self, positions: tuple[int, ...]) -> "Forward":
+        return self._kernels.get(positions) or _remember(self._kernels, positions, Forward(self, positions))
 
-    def backward(self, position: int) -> "Backward | None":
-        if position in self.needs_grad and position not in self._backward:
-            self._backward[position] = Backward(self, position)
-        return self._backward.get(position)
+
+def _remember(known: dict[Any, Value], key: Any, value: Value) -> Value:
+    """Strides that are new on each call must not fill the memory."""
+    if len(known) >= MOST_VARIANTS:
+        known.pop(next(iter(known)), None)
+    known[key] = value
+    return value
+
+
+class Forward:
+    """From a formula's inputs and numbers to the values of the ops at some positions, each with its backward."""
+
+    def __init__(self, step: Step, positions: tuple[int, ...]) -> None:
+        self.device, self.results = step.device, [step.symbols[position] for position in positions]
+        self.given = [at for at, symbol in enumerate(step.symbols) if symbol.op in ("array", "number")]
+        self.first_free = len(step.symbols)
+        stores = [(array_symbol(at, x.shape, x.dtype), x) for at, x in enumerate(self.results, self.first_free)]
+        self.program = Program(step.shape, stores, writer_for(step.device))
+        self.backwards = [Backward(step, at, positions) if at in step.needs_grad else None for at in positions]
+
+    def __call__(self, *given: Any) -> list[tuple[Array, Any]]:
+        values = dict(zip(self.given, given, strict=True))
+        outputs = [new_array(self.device, x.shape, x.dtype) for x in self.results]
+        self.program(values | dict(enumerate(outputs, self.first_free)))
+        return [
+            (output, backward and functools.partial(backward.run, {at: values[at] for at in backward.reads}))
+            for output, backward in zip(outputs, self.backwards, strict=True)  # all that it does not read may be freed
+        ]
 
 
 def _with_typed_numbers(name: str, inputs: Sequence[Any]) -> Iterator[Any]:
@@ -111,10 +134,14 @@ def _with_typed_numbers(name: str, inputs: Sequence[Any]) -> Iterator[Any]:
 
 
 class Backward:
-    """From the gradient of one op of a formula to those of the formula's inputs, by the primitives' own rules."""
+    """From the gradient of one op of a formula to those of the formula's inputs, by the primitives' own rules.
 
-    def __init__(self, step: Step, position: int) -> None:
+    It stops at the other ops whose values are `stored`, since those have nodes of their own.
+    """
+
+    def __init__(self, step: Step, position: int, stored: Sequence[int]) -> None:
         self.step, self.position, self.first_free = step, position, len(step.symbols)
+        self.stored = set(stored) - {position}
         value = step.symbols[position]
         grads = self._gradients(array_symbol(self.first_free, value.shape, value.dtype))
         self.inputs = list(grads)
@@ -126,13 +153,13 @@ class Backward:
         """The chain rule, as in tensor/graph.py. Sums over the leading axes are left to the end."""
         symbols, grads = self.step.symbols, {self.position: grad}
         for position, operand, derive in reversed(self.step.rules):
-            if position in grads:
+            if position in grads and position not in self.stored:
                 part, value = derive(grads[position]), symbols[operand]
                 if value.shape[-1:] in ((), (1,)):  # one value served the whole row
                     part = part.sum(-1, keepdims=True)
                 part = part.astype(wide_dtype(value.dtype)).labelled(value.dtype)
                 grads[operand] = grads[operand] + part if operand in grads else part
-        return {position: grad for position, grad in grads.items() if symbols[position].op == "array"}
+        return {position: grad for position, grad in grads.items() if symbols[position].op == "array" or position in self.stored}
 
     def _plan(self, strides: Shape, so_far: Sequence[Shape | None]) -> tuple[Program | None, list[Any]]:
         """The program, and for each input how it gets its gradient and what array that takes."""
@@ -165,7 +192,7 @@ class Backward:
         """For each input: a gradient, whether it is a new array, and whether it includes the gradient so far."""
         key = grad.strides, tuple([None if x is None else x.strides for x in so_far])
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = self._plan(*key)
+            plan = _remember(self._plans, key, self._plan(*key))
         (program, ways), device, values = plan, self.step.device, saved | {self.first_free: grad}
         outputs = [grad if way == "same" else new_array(device, shape, dtype) for way, shape, dtype in ways]
         for index, output in enumerate(outputs):

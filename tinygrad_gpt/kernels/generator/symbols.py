@@ -64,6 +64,9 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
         """The same values under another dtype or shape. A bfloat16 symbol is a float32 with a label."""
         return Symbol("same", (self,), self.dtype if dtype is None else dtype, self.shape if shape is None else shape)
 
+    def copy(self) -> "Symbol":
+        return self
+
     def view(self, dtype: Any) -> "Symbol":
         return Symbol("view", (self,), np.dtype(dtype), self.shape)
 
@@ -124,6 +127,8 @@ def as_symbol(value: Any, dtype: Any) -> Symbol:
 def _common(*values: Any) -> tuple[list[Symbol], Any, tuple[int, ...]]:
     """Operands of one dtype, by numpy's rules; that dtype; and the shape that they broadcast to."""
     typed = [x.dtype for x in values if isinstance(x, Symbol)]
+    if len(set(typed)) > 1:  # a lone float64, such as a learning rate, is as weak as a Python number
+        typed = [x.dtype for x in values if isinstance(x, Symbol) and (x.shape or x.dtype != FLOAT64)]
     if len(set(typed)) == 1 and is_float(typed[0]):
         dtype = typed[0]
     else:
@@ -135,7 +140,7 @@ def _common(*values: Any) -> tuple[list[Symbol], Any, tuple[int, ...]]:
 def apply(op: str, *values: Any) -> Symbol:
     operands, dtype, shape = _common(*values)
     if op in FUNCTIONS or op == "multiply_add":
-        fits = wide_dtype(dtype) == FLOAT32
+        fits = wide_dtype(dtype) == FLOAT32 or (op == "power" and dtype == FLOAT64 and not shape)
     elif op in ARITHMETIC:
         fits = is_float(dtype) or (dtype != BOOL and op in ARITHMETIC[:3])
     else:

@@ -3,7 +3,7 @@
 import math
 
 from tinygrad_gpt.tensor import Tensor, fused, split, where
-from tinygrad_gpt.tensor.elementwise import float_dtype
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
 
 
 @fused
@@ -117,23 +117,23 @@ def hardshrink(x: Tensor, lambd: float = 0.5) -> Tensor:
 @fused
 def glu(x: Tensor, axis: int = -1) -> Tensor:
     """The first half along `axis`, times the sigmoid of the second."""
-    value, gate = split(x, 2, axis)
+    value, gate = split(x, 2, axis=axis)
     return value * gate.sigmoid()
 
 
 @fused
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     powers = _shifted(x, axis).exp()
-    return (powers / powers.sum(axis, keepdims=True)).astype(float_dtype(x))
+    return (powers / powers.sum(axis, keepdims=True)).to(float_dtype(x))
 
 
 @fused
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     shifted = _shifted(x, axis)
-    return (shifted - shifted.exp().sum(axis, keepdims=True).log()).astype(float_dtype(x))
+    return (shifted - shifted.exp().sum(axis, keepdims=True).log()).to(float_dtype(x))
 
 
 def _shifted(x: Tensor, axis: int) -> Tensor:
     """The shift changes no softmax, and stops overflow. A long sum would still overflow in float16."""
-    x = x.astype("float32") if x.dtype == "float16" else x
-    return x - x.detach().max(axis, keepdims=True)
+    x = x.to("float32") if x.dtype == "float16" else x
+    return x - x.detach().max(axis=axis, keepdims=True)

@@ -3,12 +3,9 @@
 import math
 
 from tinygrad_gpt.backend import wide_dtype
-from tinygrad_gpt.backend.replaying import repeated
-from tinygrad_gpt.kernels.generator.arrays import fill, same
 from tinygrad_gpt.nn.functional.norms import layer_normalize
 from tinygrad_gpt.tensor import Tensor, fused, no_grad
-from tinygrad_gpt.tensor.elementwise import float_dtype
-from tinygrad_gpt.tensor.tensor import raw
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
 
 
 def batch_norm(
@@ -34,12 +31,12 @@ def batch_norm(
         with no_grad():
             for running, new in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
                 if running is not None:
-                    overwrite(running, (1 - momentum) * running + momentum * new)
+                    running[...] = (1 - momentum) * running + momentum * new
     elif running_mean is None or running_var is None:
         raise ValueError("batch norm needs running_mean and running_var, or training=True")
     else:
         mean, var = running_mean, running_var
-    scale = (var.astype(wide_dtype(var.dtype)) + eps) ** -0.5
+    scale = (var.to(wide_dtype(var.dtype)) + eps) ** -0.5
     return _by_channel(rows, mean, scale if weight is None else scale * weight, bias).reshape(x.shape)
 
 
@@ -57,15 +54,15 @@ def group_norm(
 def _batch_statistics(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Kernels reduce along rows, and a channel's variance is that within its rows plus that between them."""
     if rows.shape[2] == 1:
-        values = rows.astype(wide_dtype(rows.dtype))
-        return values.mean((0, 2)), values.var((0, 2))
+        values = rows.to(wide_dtype(rows.dtype))
+        return values.mean((0, 2)), values.var(axis=(0, 2))
     means, variances = row_moments(rows)
-    return means.mean((0, 2)), variances.mean((0, 2)) + means.var((0, 2))
+    return means.mean((0, 2)), variances.mean((0, 2)) + means.var(axis=(0, 2))
 
 
 @fused
 def row_moments(rows: Tensor) -> tuple[Tensor, Tensor]:
-    wide = rows.astype(wide_dtype(rows.dtype))
+    wide = rows.to(wide_dtype(rows.dtype))
     mean = wide.mean(-1, keepdims=True)
     return mean, ((wide - mean) ** 2).mean(-1, keepdims=True)
 
@@ -80,7 +77,7 @@ def _by_channel(rows: Tensor, *vectors: Tensor | None) -> Tensor:
 def shift_and_scale(x: Tensor, mean: Tensor | None, scale: Tensor | None, bias: Tensor | None) -> Tensor:
     y = x if mean is None else x - mean
     y = y if scale is None else y * scale
-    return (y if bias is None else y + bias).astype(x.dtype)
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def _as_rows(x: Tensor, *vectors: Tensor | None) -> Tensor:
@@ -90,11 +87,4 @@ def _as_rows(x: Tensor, *vectors: Tensor | None) -> Tensor:
     for vector in vectors:
         if vector is not None and vector.shape != x.shape[1:2]:
             raise ValueError(f"a norm of {vector.size} channels got shape {x.shape}; channels lie on axis 1")
-    return x.astype(float_dtype(x)).reshape(*x.shape[:2], math.prod(x.shape[2:]))
-
-
-def overwrite(state: Tensor, values: Tensor) -> None:
-    """`state.assign(values)`, in a way that a replay repeats."""
-    new = raw(values.astype(state.dtype))
-    fill(raw(state), same, new)
-    repeated(state.version.advance)
+    return x.to(float_dtype(x)).reshape(*x.shape[:2], math.prod(x.shape[2:]))

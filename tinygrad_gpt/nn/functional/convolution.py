@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable
 
 from tinygrad_gpt.backend import wide_dtype
-from tinygrad_gpt.kernels.dispatch import kernels_in
 from tinygrad_gpt.nn.functional.windows import Sizes, Window, for_each_axis, windows
 from tinygrad_gpt.tensor import Tensor, arange, full, fused, ones, stack, where
-from tinygrad_gpt.tensor.elementwise import float_dtype
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
 
 
-@kernels_in("convolution")
 @fused
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *, window: Window, groups: int) -> Tensor:
     """A convolution is one linear layer, applied to what the window sees at each place."""
@@ -20,7 +18,6 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *, window: Window, 
     return (y if bias is None else y + bias.reshape(outputs, 1)).reshape(batch, outputs, *places)
 
 
-@kernels_in("convolution")
 @fused
 def window_max(x: Tensor, *, window: Window) -> Tensor:
     """Of equal maxima, the first gets the whole gradient, as in PyTorch."""
@@ -148,10 +145,10 @@ def _window_mean(x: Tensor, window: Window, count_include_pad: bool) -> Tensor:
     """Each channel alone is convolved with equal weights."""
     shape, dtype = x.shape[2:], wide_dtype(x.dtype)
     weight = full((1, 1, *window.size), 1 / math.prod(window.size), dtype=dtype, device=x.device)
-    y = convolve(x.astype(dtype).reshape(math.prod(x.shape[:2]), 1, *shape), weight, None, window=window, groups=1)
+    y = convolve(x.to(dtype).reshape(math.prod(x.shape[:2]), 1, *shape), weight, None, window=window, groups=1)
     if not count_include_pad:
         y = y / convolve(ones(1, 1, *shape, dtype=dtype, device=x.device), weight, None, window=window, groups=1)
-    return y.reshape(*x.shape[:2], *y.shape[2:]).astype(x.dtype)
+    return y.reshape(*x.shape[:2], *y.shape[2:]).to(x.dtype)
 
 
 def pooling_window(rank: int, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes = 1) -> Window:
@@ -165,5 +162,5 @@ def _batched(run: Callable[[Tensor], Tensor], x: Tensor, rank: int) -> Tensor:
     if x.ndim not in (rank + 1, rank + 2):
         axes = "length" if rank == 1 else "height, width"
         raise ValueError(f"the input must be (batch, channels, {axes}) or (channels, {axes}); got shape {x.shape}")
-    x = x.astype(float_dtype(x))
+    x = x.to(float_dtype(x))
     return run(x) if x.ndim == rank + 2 else run(x.reshape(1, *x.shape)).squeeze(0)

@@ -1,18 +1,14 @@
 """What the basic layers compute."""
 
-import itertools
 import math
 
 import numpy as np
 
 from tinygrad_gpt.backend import Array, array_module, random
-from tinygrad_gpt.kernels.dispatch import kernels_in
 from tinygrad_gpt.nn.ids import as_ids
-from tinygrad_gpt.tensor import Operand, Rule, Tensor, concatenate, fused
-from tinygrad_gpt.tensor.calling import fusible
+from tinygrad_gpt.tensor import Operand, Rule, Tensor, concatenate, fused, op
 
 
-@kernels_in("linear")
 @fused
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x (..., in), weight (out, in), bias (out,) -> (..., out)"""
@@ -36,11 +32,13 @@ def grouped_linear(x: Tensor, weight: Tensor, sizes: Operand) -> Tensor:
     return linear_by_group(x, weight, sizes=tuple(counts.tolist()))
 
 
-@kernels_in("grouped")
 @fused
 def linear_by_group(x: Tensor, weight: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
-    groups = zip(x.split(list(itertools.accumulate(sizes[:-1]))), weight.split(len(weight)), strict=True)
+    groups = zip(x.split(sizes, dim=0), weight.split(1, dim=0), strict=True)
     return concatenate([linear(rows, own.squeeze(0)) for rows, own in groups])
+
+
+linear_by_group.waits = True  # its sizes are new on each call
 
 
 def embedding(ids: Operand, weight: Tensor) -> Tensor:
@@ -48,7 +46,6 @@ def embedding(ids: Operand, weight: Tensor) -> Tensor:
     return embedding_lookup(weight, as_ids(ids, len(weight), weight.device))
 
 
-@kernels_in("embedding")
 @fused
 def embedding_lookup(weight: Tensor, ids: Tensor) -> Tensor:
     return weight[ids]
@@ -57,17 +54,21 @@ def embedding_lookup(weight: Tensor, ids: Tensor) -> Tensor:
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each element with probability `p`, and scale the rest so that the mean stays."""
     check_probability(p)
-    return seeded_dropout(x, p=p, seed=random.next_seed(x.device)) if training and p else x
+    return seeded_dropout(x, new_seed(x.device), p=p) if training and p else x
+
+
+def new_seed(device: str) -> Tensor:
+    return Tensor(random.next_key(), dtype="uint32", device=device)
 
 
 @fused
-def seeded_dropout(x: Tensor, *, p: float, seed: Array) -> Tensor:
+def seeded_dropout(x: Tensor, seed: Tensor, *, p: float) -> Tensor:
     """The backward kernel makes the mask again from the seed, so it is never stored."""
-    kept = random_bits(Tensor.wrap(seed), shape=x.shape) >= random.drop_threshold(p)
+    kept = random_bits(seed, shape=x.shape) >= random.drop_threshold(p)
     return x * kept * (1 / (1 - p) if p < 1 else 0.0)
 
 
-@fusible
+@op
 def random_bits(seed: Array, *, shape: tuple[int, ...]) -> Rule:
     return random.random_bits(array_module(seed), seed, shape), None
 

@@ -1,17 +1,17 @@
-"""Losses over classes, which lie on the last axis."""
+"""Losses over classes."""
 
 import contextlib
 import math
+from typing import Any
 
 import numpy as np
 
 from tinygrad_gpt.backend import is_float, wide_dtype
-from tinygrad_gpt.kernels.dispatch import kernels_in
 from tinygrad_gpt.nn.functional.activations import log_softmax
 from tinygrad_gpt.nn.functional.layers import linear
 from tinygrad_gpt.nn.ids import IGNORE_INDEX, as_ids
 from tinygrad_gpt.tensor import Operand, Tensor, arange, fused, where
-from tinygrad_gpt.tensor.elementwise import float_dtype
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
 
 
 def cross_entropy(
@@ -22,17 +22,22 @@ def cross_entropy(
     ignore_index: int = IGNORE_INDEX,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    axis: int | None = None,
 ) -> Tensor:
     """-log of the probability of each target. logits (..., classes); target (...) ids, or (..., classes) probabilities.
 
     The mean is over the targets that are not ignored, and is 0 if there are none. `weight` has a factor for each class.
     `label_smoothing` is the share of each target that is spread evenly over all the classes.
+    The classes lie on `axis`. That is the last by default, but must be given where axis 1, PyTorch's, would fit too.
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1; got {label_smoothing}")
+    is_soft = _is_soft(target, logits)
+    logits = _classes_last(logits, target, axis)
     weights = _class_weights(weight, logits)
-    if _is_soft(target, logits):
-        losses = soft_cross_entropy(logits, as_operand(target, logits), weights, smoothing=label_smoothing)
+    if is_soft:
+        probs = as_operand(target, logits).moveaxis(-1 if axis is None else axis, -1)
+        losses = soft_cross_entropy(logits, probs, weights, smoothing=label_smoothing)
         return reduced(losses, reduction)
     ids = _as_targets(target, logits.shape, logits.device, ignore_index)
     if weights is None and not label_smoothing:
@@ -49,8 +54,10 @@ def nll_loss(
     weight: Operand | None = None,
     ignore_index: int = IGNORE_INDEX,
     reduction: str = "mean",
+    axis: int | None = None,
 ) -> Tensor:
     """`cross_entropy`, of what `log_softmax` has already made."""
+    log_probs = _classes_last(log_probs, target, axis)
     ids, weights = (
         _as_targets(target, log_probs.shape, log_probs.device, ignore_index),
         _class_weights(weight, log_probs),
@@ -59,11 +66,26 @@ def nll_loss(
     return _over_real_targets(losses, ids, weights, ignore_index, reduction)
 
 
+def _classes_last(scores: Tensor, target: Operand, axis: int | None) -> Tensor:
+    if axis is not None:
+        return scores if axis == -1 else scores.moveaxis(axis, -1)
+    if scores.ndim > 2 and (_is_soft(target, scores) or _shape_of(target) == scores.shape[:1] + scores.shape[2:]):
+        raise ValueError(
+            f"say which axis of shape {scores.shape} has the classes: axis=-1 for the last, or axis=1 as in PyTorch"
+        )
+    return scores
+
+
+def _shape_of(target: Operand) -> Any:
+    with contextlib.suppress(ValueError):  # rows that differ in length are reported with the ids
+        return np.shape(target)
+
+
 @fused
 def soft_cross_entropy(logits: Tensor, probs: Tensor, weight: Tensor | None, *, smoothing: float) -> Tensor:
-    log_probs = log_softmax(logits.astype(wide_dtype(logits.dtype)))
+    log_probs = log_softmax(logits.to(wide_dtype(logits.dtype)))
     if smoothing:
-        probs = probs.astype(log_probs.dtype) * (1 - smoothing) + smoothing / logits.shape[-1]
+        probs = probs.to(log_probs.dtype) * (1 - smoothing) + smoothing / logits.shape[-1]
     return _expected_surprise(log_probs, probs, weight)
 
 
@@ -85,11 +107,10 @@ def _over_real_targets(losses: Tensor, ids: Tensor, weight: Tensor | None, ignor
     return reduced(where(real, losses, 0), reduction, count + (count == 0))
 
 
-@kernels_in("loss")
 @fused
 def softmax_cross_entropy(logits: Tensor, ids: Tensor, *, ignore_index: int, reduction: str) -> Tensor:
     real = ids.flatten() != ignore_index
-    log_probs = log_softmax(logits.reshape(ids.size, logits.shape[-1]).astype(wide_dtype(logits.dtype)))
+    log_probs = log_softmax(logits.reshape(ids.size, logits.shape[-1]).to(wide_dtype(logits.dtype)))
     picked = log_probs[arange(ids.size, device=ids.device), where(real, ids.flatten(), 0)]
     return reduced(where(real, -picked, 0).reshape(ids.shape), reduction, real.sum().clip(min=1))
 
@@ -102,7 +123,6 @@ def linear_cross_entropy(
     return fused_linear_cross_entropy(x, weight, bias, ids, ignore_index=ignore_index)
 
 
-@kernels_in("loss")
 @fused
 def fused_linear_cross_entropy(
     x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, *, ignore_index: int
@@ -115,16 +135,13 @@ def _as_targets(target: Operand, logits_shape: tuple[int, ...], device: str, ign
     if ids.shape != logits_shape[:-1]:
         raise ValueError(
             f"logits of shape {logits_shape} need targets of shape {logits_shape[:-1]}, not {ids.shape}; "
-            "classes lie on the last axis"
+            "classes lie on the last axis, unless axis= names another"
         )
     return ids
 
 
 def _is_soft(target: Operand, logits: Tensor) -> bool:
-    if isinstance(target, list | tuple):
-        with contextlib.suppress(ValueError):  # rows that differ in length are reported with the ids
-            target = np.asarray(target)
-    return getattr(target, "shape", None) == logits.shape and is_float(target.dtype)
+    return _shape_of(target) == logits.shape and is_float((target if hasattr(target, "dtype") else Tensor(target)).dtype)
 
 
 def _class_weights(weight: Operand | None, scores: Tensor) -> Tensor | None:
@@ -147,5 +164,5 @@ def reduced(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tens
     if reduction == "sum" or not losses.size:
         return losses.sum()
     return (
-        losses.mean() if count is None else (losses.astype(wide_dtype(losses.dtype)).sum() / count).astype(losses.dtype)
+        losses.mean() if count is None else (losses.to(wide_dtype(losses.dtype)).sum() / count).to(losses.dtype)
     )

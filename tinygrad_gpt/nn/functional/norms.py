@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from tinygrad_gpt.tensor import Tensor, fused
-from tinygrad_gpt.tensor.elementwise import float_dtype
-from tinygrad_gpt.tensor.tensor import as_shape
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
+from tinygrad_gpt.tensor.spellings import as_shape
 
 Shape = int | Sequence[int]
 RMS_EPS = 2.0**-23  # float32's precision
@@ -25,15 +25,15 @@ def rms_norm(x: Tensor, normalized_shape: Shape, weight: Tensor | None = None, e
 
 @fused
 def layer_normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float) -> Tensor:
-    wide = x.astype("float64")  # large float32 values would cancel
-    y = _unit_scale(wide - wide.mean(-1, keepdims=True), eps).astype(float_dtype(x))
+    wide = x.to("float64")  # large float32 values would cancel
+    y = _unit_scale(wide - wide.mean(-1, keepdims=True), eps).to(float_dtype(x))
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
 
 
 @fused
 def rms_normalize(x: Tensor, weight: Tensor | None, *, eps: float) -> Tensor:
-    y = _unit_scale(x.astype("float64"), eps).astype(float_dtype(x))  # the squares of large float32 values overflow
+    y = _unit_scale(x.to("float64"), eps).to(float_dtype(x))  # the squares of large float32 values overflow
     return y if weight is None else y * weight
 
 

@@ -4,13 +4,11 @@ import math
 
 import numpy as np
 
-from tinygrad_gpt.backend import Array, is_float, wide_dtype
-from tinygrad_gpt.backend.replaying import repeated_in_python
+from tinygrad_gpt.backend import is_float, wide_dtype
 from tinygrad_gpt.nn.functional.activations import logsigmoid
 from tinygrad_gpt.nn.functional.losses import as_operand, reduced
 from tinygrad_gpt.tensor import Operand, Tensor, fused, where
-from tinygrad_gpt.tensor.elementwise import float_dtype
-from tinygrad_gpt.tensor.tensor import raw
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
 
 LEAST_LOG, STEEPEST = -100.0, 1e12  # PyTorch's bounds on binary cross-entropy's logarithms, and on their slope
 
@@ -45,7 +43,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """Of probabilities. The loss of logits is more accurate, where you have them."""
     target = _target("binary_cross_entropy", prediction, target)
-    repeated_in_python(_check_probabilities, raw(prediction), raw(target))
+    _check_probabilities(prediction, target)
     return reduced(log_loss(prediction, target, _factor("weight", weight, prediction)), reduction)
 
 
@@ -103,14 +101,14 @@ def logistic_loss(logits: Tensor, target: Tensor, weight: Tensor | None, pos_wei
 
 @fused
 def log_loss(probs: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
-    p = probs.astype(wide_dtype(float_dtype(probs)))
+    p = probs.to(wide_dtype(float_dtype(probs)))
     fixed = p.detach()
     is_sure = fixed * (1 - fixed) < 1 / STEEPEST  # there the value comes from a constant, and the slope from a line
     q = where(is_sure, fixed, p)
     log_yes = where(q == 0, LEAST_LOG, where(q == 0, 1, q).log().clip(LEAST_LOG, None))
     log_no = where(q == 1, LEAST_LOG, (-where(q == 1, 0, q)).log1p())
     losses = -target * log_yes - (1 - target) * log_no + where(is_sure, (p - fixed) * (fixed - target) * STEEPEST, 0)
-    return (losses if weight is None else losses * weight).astype(float_dtype(probs))
+    return (losses if weight is None else losses * weight).to(float_dtype(probs))
 
 
 @fused
@@ -120,7 +118,7 @@ def kl_terms(log_probs: Tensor, target: Tensor, *, log_target: bool) -> Tensor:
     return (target.exp() if log_target else target) * where(never, 0, logs - log_probs)
 
 
-def _check_probabilities(prediction: Array, target: Array) -> None:
+def _check_probabilities(prediction: Tensor, target: Tensor) -> None:
     remedies = "for logits use binary_cross_entropy_with_logits", "for labels of -1 and 1 pass `labels > 0`"
     for values, name, remedy in zip((prediction, target), ("prediction", "target"), remedies, strict=True):
         if ((values < 0) | (values > 1)).any():
@@ -136,7 +134,7 @@ def _target(name: str, prediction: Tensor, target: Operand) -> Tensor:
     values = as_operand(target, prediction)
     if values.shape != prediction.shape:
         raise ValueError(f"{name} got a prediction of shape {prediction.shape} and a target of shape {values.shape}")
-    return values if is_float(values.dtype) else values.astype(float_dtype(prediction))
+    return values if is_float(values.dtype) else values.to(float_dtype(prediction))
 
 
 def _factor(name: str, factor: Operand | None, prediction: Tensor) -> Tensor | None:

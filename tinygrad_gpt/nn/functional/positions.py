@@ -5,8 +5,6 @@ import functools
 import numpy as np
 
 from tinygrad_gpt.backend import DType, to_device
-from tinygrad_gpt.backend.context import switched
-from tinygrad_gpt.kernels.dispatch import kernels_in
 from tinygrad_gpt.tensor import Operand, Tensor, concatenate, fused, stack
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines: (batch or 1, time, head size / 2)
@@ -19,7 +17,6 @@ def position_frequencies(size: int, base: float) -> tuple[float, ...]:
 
 
 @functools.cache
-@switched(recording=None)  # it outlives any recording
 def _in_float64(values: tuple[float, ...], device: str) -> Tensor:
     return Tensor.wrap(to_device(np.array(values, np.float64), device))
 
@@ -32,10 +29,9 @@ def position_angles(positions: Tensor, size: int, base: float, frequencies: tupl
 def sinusoidal_positions(positions: Operand, size: int, base: float = 10000.0, dtype: DType = "float32") -> Tensor:
     """The original Transformer's embedding: (...) -> (..., size), with sines and cosines in turn."""
     angles = position_angles(positions if isinstance(positions, Tensor) else Tensor(positions), size, base)
-    return stack([angles.sin(), angles.cos()], -1).reshape(*angles.shape[:-1], -1)[..., :size].astype(dtype)
+    return stack([angles.sin(), angles.cos()], -1).reshape(*angles.shape[:-1], -1)[..., :size].to(dtype)
 
 
-@kernels_in("rotary")
 @fused
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair (x[i], x[i + size / 2]) by its angle, so that a dot product sees only the distance.
@@ -49,4 +45,4 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         )
     first, second = x.split(2, axis=-1)
     cos, sin = cos[:, :, None], sin[:, :, None]
-    return concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    return concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).to(x.dtype)

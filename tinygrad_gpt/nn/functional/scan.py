@@ -8,9 +8,8 @@ import numpy as np
 
 from tinygrad_gpt import tensor
 from tinygrad_gpt.backend import Array, array_module, widened
-from tinygrad_gpt.kernels.dispatch import kernels_in
 from tinygrad_gpt.tensor import Operand, Rule, Tensor, concatenate, op
-from tinygrad_gpt.tensor.elementwise import float_dtype
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
 
 
 def linear_scan(a: Operand, b: Tensor, initial: Operand | None = None, *, axis: int = 1) -> Tensor:
@@ -24,7 +23,7 @@ def linear_scan(a: Operand, b: Tensor, initial: Operand | None = None, *, axis: 
     before, time, after = shape[:axis], shape[axis], shape[axis + 1 :]
 
     def in_three_axes(x: Tensor, shape: tuple[int, ...], time: int) -> Tensor:
-        x = x.astype(dtype) if x.shape == shape else x.astype(dtype).broadcast_to(shape)
+        x = x.to(dtype) if x.shape == shape else x.to(dtype).broadcast_to(shape)
         return x.reshape(math.prod(before), time, math.prod(after))
 
     a, b = in_three_axes(a, shape, time), in_three_axes(b, shape, time)
@@ -42,7 +41,6 @@ def _wider(a: Tensor, b: Tensor) -> Any:
     return "float64" if np.float64 in (a.dtype, b.dtype) else "float32"
 
 
-@kernels_in("scan")
 @op
 def scan(a: Array, b: Array) -> Rule:
     """a and b are (batch, time, width)."""

@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_gpt import optim
-from tinygrad_gpt.backend import Array, array_module, random, tf32, wide_dtype
-from tinygrad_gpt.backend.replaying import refuse_replay, repeated
-from tinygrad_gpt.kernels.profiling import noting_slow_paths
+from tinygrad_gpt.backend import Array, random, tf32, wide_dtype
+from tinygrad_gpt.backend.profiling import noting_slow_paths
 from tinygrad_gpt.nn.auxiliary import collect
-from tinygrad_gpt.optim.optimizer import repeated_on_gradients
-from tinygrad_gpt.replay import automatic
-from tinygrad_gpt.tensor import Tensor, zeros
-from tinygrad_gpt.tensor.tensor import gradient, raw
+from tinygrad_gpt.tensor import Tensor, capture, zeros
+from tinygrad_gpt.tensor.operation import is_ours
+from tinygrad_gpt.tensor.pending import computed
 from tinygrad_gpt.text.batches import Dataset, count_targets
 from tinygrad_gpt.training.memory import takes_whole_passes
 from tinygrad_gpt.training.parallel import World
@@ -50,7 +48,8 @@ class Stepper:
         self.optimizers = [optimizer] if optimizer else build_optimizers(model, recipe)
         self.schedules = [build_schedule(optimizer, recipe) for optimizer in self.optimizers]
         self.lr = optimizer.param_groups[0]["initial_lr"] if optimizer else recipe.optimizer.lr or 0.0
-        self.learn = automatic(self._learn)
+        self.learn = capture(self._learn)
+        self.learn.is_the_librarys = all(is_ours(getattr(each.step, "__func__", None)) for each in self.optimizers)
         self.slow_paths: dict[str, None] = {}  # why a GPU's fast paths were not taken
         self._told = 0
         model.zero_grad()
@@ -69,9 +68,9 @@ class Stepper:
             schedule.go_to(step - 1)
         # What is not finite is caught in the step.
         with tf32(settings.tf32), np.errstate(all="ignore"), noting_slow_paths(self.slow_paths):
-            loss, norm, logged = self.learn(self.model, np.array(step), passes)
+            loss, norm, logged = self.learn(step, passes)
         tokens = sum(span.stop - span.start - 1 for span in spans)
-        return Outcome(loss.data, norm.data, self.lr * self.schedules[0].factor(step - 1), tokens, logged)
+        return Outcome(computed(loss._data), computed(norm._data), self.lr * self.schedules[0].factor(step - 1), tokens, logged)
 
     def new_notes(self) -> list[str]:
         """Lines for the user, each given once: why a fast path of the GPU was not taken."""
@@ -92,27 +91,21 @@ class Stepper:
             return passes[world.rank :: world.size]
         return list(map(world.share, passes))
 
-    def _learn(self, model: Any, step: Array, passes: list[Pass]) -> tuple[Tensor, Tensor, Logged]:
-        """All that `capture` repeats. It watches its arguments, which is why the model is one."""
+    def _learn(self, step: int, passes: list[Pass]) -> tuple[Tensor, Tensor, Logged]:
         self._clear_gradients()
         loss = zeros((), dtype=wide_dtype(self.parameters[0].dtype), device=self.parameters[0].device)
         logged: Logged = []
         for ids, targets, first_row, share in passes:
             with random.seeded(self.recipe.train.seed, step, first_row), collect() as extras:
-                mean = model.loss(ids, targets)
+                mean = self.model.loss(ids, targets)
                 total = extras.added_to(mean)
                 (total if share == 1 else total * share).backward()
-            loss = loss + (mean.detach() if share == 1 else mean.detach() * share).reshape(()).astype(loss.dtype)
+            loss = loss + (mean.detach() if share == 1 else mean.detach() * share).reshape(()).to(loss.dtype)
             logged += [(name, value, share) for name, value in extras.logged]
         if self.world.size > 1:
-            if any(gradient(parameter) is None for parameter in self.parameters):
-                refuse_replay("a gradient may come from another rank alone")
-            own = raw(loss)
-            loss = Tensor.wrap(
-                repeated_on_gradients(self.parameters, lambda: self.world.sum_gradients(self.parameters, own))
-            )
+            loss = Tensor.wrap(self.world.sum_gradients(self.parameters, computed(loss._data)))
         norm = optim.clip_grad_norm(self.parameters, self.recipe.optimizer.clip or math.inf)
-        not_finite = Tensor.wrap(repeated(_is_not_finite, raw(loss), raw(norm)))
+        not_finite = ~(loss + norm).isfinite()
         for optimizer in self.optimizers:
             optimizer.step(unless=not_finite)
         self._clear_gradients()
@@ -121,8 +114,3 @@ class Stepper:
     def _clear_gradients(self) -> None:
         for parameter in self.parameters:  # also those that a user's own optimizer does not hold
             parameter.grad = None
-
-
-def _is_not_finite(loss: Array, norm: Array) -> Array:
-    xp = array_module(loss)
-    return xp.asarray(~xp.isfinite(loss + norm))

@@ -1,4 +1,4 @@
-"""The attention ops without a cache: which inputs the tiled kernel takes, and how they are laid out for it."""
+"""Attention without a cache: which inputs the tiled kernel takes, and how they are laid out for it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,14 +9,14 @@ import numpy as np
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.backend.host import thread_count
-from tinygrad_gpt.backend.memory import FLOAT32, empty
 from tinygrad_gpt.backend.random import drop_threshold
-from tinygrad_gpt.backend.replaying import repeated
+from tinygrad_gpt.kernels.cpu.arena import FLOAT32, empty
 from tinygrad_gpt.kernels.cpu.ops import attention_tiles
 from tinygrad_gpt.kernels.cpu.runtime.arrays import all_floats
-from tinygrad_gpt.kernels.dispatch import VJP
-from tinygrad_gpt.kernels.generator.arrays import contiguous, fill, same, zeros
-from tinygrad_gpt.nn.functional.attention import attend, attend_relative, marks_padding, self_attention
+from tinygrad_gpt.kernels.generator.arrays import are_packed, contiguous, fill, same, zeros
+from tinygrad_gpt.kernels.state import repeated
+from tinygrad_gpt.nn.functional.attention import attend, marks_padding
+from tinygrad_gpt.tensor.operation import VJP
 
 NO_MASK, NO_HEADS = np.empty((0, 0, 0, 0), bool), np.empty((0, 0, 0, 0), FLOAT32)
 NO_PLACES, NO_BIAS, NO_WINDOW = np.empty((0, 2, 0), np.int64), np.empty((1, 0), FLOAT32), 2**62
@@ -37,9 +37,13 @@ def _laid_out_like(x: Array, width: int) -> Array:
     return empty((*x.shape[:-1], width), x.dtype)
 
 
-def split_heads(packed: Array, parts: int, num_heads: int) -> Array:
-    """A view: (batch, time, parts * width) -> (parts, batch, heads, time, size)"""
-    return packed.reshape(*packed.shape[:2], parts, num_heads, -1).transpose(2, 0, 3, 1, 4)
+def _gradients_like(q: Array, k: Array, v: Array) -> Sequence[Array]:
+    """If one product made all three, their gradients lie side by side too, so that joining them copies nothing."""
+    if not are_packed(q, k, v):
+        return [_laid_out_like(x, x.shape[-1]) for x in (q, k, v)]
+    batch, heads, time, size = q.shape
+    packed = empty((batch, time, 3, heads, size), q.dtype).transpose(2, 0, 3, 1, 4)
+    return packed[0], packed[1], packed[2]
 
 
 def _tasks_for(q: Array, k: Array) -> int:
@@ -115,74 +119,39 @@ def _run(
     return fill_gradients
 
 
-def _accepts_attend(q: Array, k: Array, v: Array, mask: Array | None, *_: Any, p: float, **__: Any) -> bool:
-    if not all_floats(q, k, v) or not q.ndim == k.ndim == v.ndim <= 4 or p == 1:
+def _accepts(q: Array, k: Array, v: Array, mask: Array | None, *others: Any, p: float, **_: Any) -> bool:
+    *_relative, cache = others
+    if cache is not None or not all_floats(q, k, v) or not q.ndim == k.ndim == v.ndim <= 4 or p == 1:
         return False
     if k.shape[:-2] != v.shape[:-2] or q.shape[:-3] != k.shape[:-3] or (q.ndim > 2 and q.shape[-3] % k.shape[-3]):
         return False
     return _mask_fits(mask, (*q.shape[:-1], k.shape[-2]))
 
 
-def _attend(
-    q: Array, k: Array, v: Array, mask: Array | None, relative: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[Array, VJP]:
-    lift = (None,) * (4 - q.ndim)
-    y = _laid_out_like(q, v.shape[-1])
-    fill_gradients = _run([x[lift] for x in (q, k, v)], mask, relative, y[lift], **options)
-
-    def backward(grad: Array, needed: Sequence[bool], *_: Any) -> list[Array | None]:
-        results = [_laid_out_like(x, x.shape[-1]) for x in (q, k, v)]
-        others = fill_gradients(*(x[lift] for x in (grad, *results)), of_mask=needed[3], of_bias=any(needed[4:]))
-        return [*results, *others]
-
-    return y, VJP(backward)
-
-
-@attend.kernel("cpu", accepts=_accepts_attend)
-def attend_kernel(q: Array, k: Array, v: Array, mask: Array | None, **options: Any) -> tuple[Array, VJP]:
-    return _attend(q, k, v, mask, NOT_RELATIVE, options)
-
-
-@attend_relative.kernel("cpu", accepts=_accepts_attend)
-def attend_relative_kernel(
+@attend.kernel("cpu", accepts=_accepts)
+def attend_kernel(
     q: Array,
     k: Array,
     v: Array,
     mask: Array | None,
     bias: Array | None,
     documents: Array | None,
+    seed: Array | None,
+    cache: None,
     *,
     window: int | None,
     **options: Any,
 ) -> tuple[Array, VJP]:
-    queries, keys = q.shape[2], k.shape[2]
-    padding = mask if mask is not None and marks_padding(mask, queries, keys) else None
-    relative = (*repeated(_places_of, queries, keys, padding, documents), *bias_and_window(bias, window))
-    return _attend(q, k, v, mask, relative, options)
-
-
-def _accepts_packed(qkv: Array, mask: Array | None, *, num_heads: int, p: float, cache: object, **_: Any) -> bool:
-    if cache is not None or not all_floats(qkv) or qkv.ndim != 3 or qkv.shape[2] % (3 * num_heads) or p == 1:
-        return False
-    return _mask_fits(mask, (len(qkv), num_heads, qkv.shape[1], qkv.shape[1]))
-
-
-@self_attention.kernel("cpu", accepts=_accepts_packed)
-def self_attention_kernel(
-    qkv: Array, mask: Array | None, *, num_heads: int, cache: None, **options: Any
-) -> tuple[Array, VJP]:
-    """The heads are strided views, so splitting and joining them copies nothing."""
-    width = qkv.shape[2] // 3
-
-    def heads(packed: Array) -> list[Array]:
-        parts = split_heads(packed, packed.shape[2] // width, num_heads)
-        return [parts[i] for i in range(len(parts))]  # unpacking an array ends in an IndexError, which is slow
-
-    y = empty((*qkv.shape[:2], width), qkv.dtype)
-    fill_gradients = _run(heads(qkv), mask, NOT_RELATIVE, heads(y)[0], scale=(width // num_heads) ** -0.5, **options)
+    relative: tuple[Any, ...] = NOT_RELATIVE
+    if bias is not None or documents is not None or window:
+        queries, keys = q.shape[2], k.shape[2]
+        padding = mask if mask is not None and marks_padding(mask, queries, keys) else None
+        relative = (*repeated(_places_of, queries, keys, padding, documents), *bias_and_window(bias, window))
+    lift, y = (None,) * (4 - q.ndim), _laid_out_like(q, v.shape[-1])
+    fill_gradients = _run([q[lift], k[lift], v[lift]], mask, relative, y[lift], seed=seed, **options)
 
     def backward(grad: Array, needed: Sequence[bool], *_: Any) -> list[Array | None]:
-        result = empty(qkv.shape, qkv.dtype)
-        return [result, *fill_gradients(*heads(grad), *heads(result), of_mask=needed[1], of_bias=False)]
+        results = _gradients_like(q, k, v)
+        return [*results, *fill_gradients(*[x[lift] for x in (grad, *results)], of_mask=needed[3], of_bias=needed[4])]
 
     return y, VJP(backward)

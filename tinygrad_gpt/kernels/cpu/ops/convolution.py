@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.memory import empty
+from tinygrad_gpt.kernels.cpu.arena import empty
 from tinygrad_gpt.kernels.cpu.products.gemm import BLOCK_COLUMNS, multiply
 from tinygrad_gpt.kernels.cpu.runtime.arrays import ABSENT, all_float32
 from tinygrad_gpt.kernels.cpu.runtime.compiler import Matrix, MatrixOut, Task, Workspace, f32, helper, parallel, share
 from tinygrad_gpt.kernels.cpu.runtime.simd import LANES, load, store
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
-from tinygrad_gpt.kernels.dispatch import VJP
 from tinygrad_gpt.kernels.generator.arrays import contiguous, sum_parts
 from tinygrad_gpt.nn.functional.convolution import convolve, window_max
 from tinygrad_gpt.nn.functional.windows import Window
+from tinygrad_gpt.tensor.operation import VJP
 
 Table = Annotated[NDArray[np.uint32], types.Array(types.uint32, 1, "C", readonly=True)]  # unsigned needs no wrapping
 Tables = Annotated[NDArray[np.uint32], types.Array(types.uint32, 2, "C")]

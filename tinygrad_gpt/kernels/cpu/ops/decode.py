@@ -7,8 +7,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from tinygrad_gpt.backend import Array
-from tinygrad_gpt.backend.memory import empty
-from tinygrad_gpt.backend.replaying import repeated
+from tinygrad_gpt.kernels.cpu.arena import empty
 from tinygrad_gpt.kernels.cpu.ops import attention_tiles
 from tinygrad_gpt.kernels.cpu.ops.attention import (
     NO_DROPOUT,
@@ -18,7 +17,6 @@ from tinygrad_gpt.kernels.cpu.ops.attention import (
     bias_and_window,
     places,
     run_tiles,
-    split_heads,
 )
 from tinygrad_gpt.kernels.cpu.ops.attention_tiles import Limits
 from tinygrad_gpt.kernels.cpu.runtime.arrays import all_floats
@@ -38,7 +36,8 @@ from tinygrad_gpt.kernels.cpu.runtime.compiler import (
 from tinygrad_gpt.kernels.cpu.runtime.scalar import softmax_in_place
 from tinygrad_gpt.kernels.cpu.runtime.simd import itemsize, prefetch
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
-from tinygrad_gpt.nn.functional.attention import attend_cached, attend_relative_cached, self_attention
+from tinygrad_gpt.kernels.state import repeated
+from tinygrad_gpt.nn.functional.attention import attend
 
 Stored = Annotated[NDArray[np.float32], types.float32[:, :, :, ::1]]
 MAX_SINGLE_QUERIES = 4  # with more, the tiled kernel is faster
@@ -117,9 +116,9 @@ def _run(
     cache: Any,
     scale: float,
     out: Array,
-    bias: Array | None = None,
-    documents: Array | None = None,
-    window: int | None = None,
+    bias: Array | None,
+    documents: Array | None,
+    window: int | None,
 ) -> None:
     (keys, values, positions, end), by_distance = cache, bias_and_window(bias, window)
     is_few = q.shape[2] <= MAX_SINGLE_QUERIES and documents is None
@@ -143,37 +142,17 @@ def _cache_fits(cache: Any, like: Array, batch: int, heads: int, time: int, size
     return bool(keys.shape == (batch, heads, keys.shape[2], size) and positions.shape == (batch, time))
 
 
-def _accepts(q: Array, k: Array, v: Array, *_: Any, cache: Any, **__: Any) -> bool:
-    if not (all_floats(q, k, v) and q.ndim == k.ndim == 4 and k.shape == v.shape and _cache_fits(cache, k, *k.shape)):
+def _accepts(q: Array, k: Array, v: Array, *others: Any, **_: Any) -> bool:
+    if (cache := others[-1]) is None or not all_floats(q, k, v):
+        return False
+    if not (q.ndim == k.ndim == 4 and k.shape == v.shape and _cache_fits(cache, k, *k.shape)):
         return False
     return bool(q.shape == (len(k), q.shape[1], *k.shape[2:]) and q.shape[1] % k.shape[1] == 0)
 
 
-@attend_cached.kernel("cpu", accepts=_accepts, forward_only=True)
-def attend_cached_kernel(q: Array, k: Array, v: Array, *, cache: Any, scale: float) -> Array:
+@attend.kernel("cpu", accepts=_accepts, forward_only=True)
+def attend_cached_kernel(q: Array, k: Array, v: Array, *others: Any, scale: float, window: int | None, **_: Any) -> Array:
+    _mask, bias, documents, _seed, cache = others
     y = empty(q.swapaxes(1, 2).shape, q.dtype).swapaxes(1, 2)  # laid out so that joining the heads copies nothing
-    _run(q, k, v, cache, scale, y)
-    return y
-
-
-@attend_relative_cached.kernel("cpu", accepts=_accepts, forward_only=True)
-def attend_relative_cached_kernel(
-    q: Array, k: Array, v: Array, bias: Array, documents: Array, *, window: int | None, cache: Any, scale: float
-) -> Array:
-    y = empty(q.swapaxes(1, 2).shape, q.dtype).swapaxes(1, 2)
     _run(q, k, v, cache, scale, y, bias, documents, window)
-    return y
-
-
-def _accepts_packed(qkv: Array, mask: None, *, num_heads: int, cache: Any, **_: Any) -> bool:
-    if cache is None or not all_floats(qkv) or qkv.ndim != 3 or qkv.shape[2] % (3 * num_heads):
-        return False
-    return _cache_fits(cache, qkv, len(qkv), num_heads, qkv.shape[1], qkv.shape[2] // (3 * num_heads))
-
-
-@self_attention.kernel("cpu", accepts=_accepts_packed, forward_only=True)
-def self_attention_kernel(qkv: Array, mask: None, *, num_heads: int, cache: Any, **_: Any) -> Array:
-    heads = split_heads(qkv, 3, num_heads)
-    y = empty((*qkv.shape[:2], qkv.shape[2] // 3), qkv.dtype)
-    _run(heads[0], heads[1], heads[2], cache, heads.shape[4] ** -0.5, split_heads(y, 1, num_heads)[0])
     return y

@@ -6,14 +6,14 @@ import numpy as np
 
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.memory import empty
-from tinygrad_gpt.backend.replaying import repeated
+from tinygrad_gpt.kernels.cpu.arena import empty
 from tinygrad_gpt.kernels.cpu.runtime.arrays import all_floats, as_rows, destination
 from tinygrad_gpt.kernels.cpu.runtime.compiler import Indices, Matrix, MatrixOut, Task, parallel
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
-from tinygrad_gpt.kernels.dispatch import VJP
 from tinygrad_gpt.kernels.generator.arrays import contiguous
+from tinygrad_gpt.kernels.state import repeated
 from tinygrad_gpt.nn.functional.layers import embedding_lookup
+from tinygrad_gpt.tensor.operation import VJP
 
 
 @parallel

@@ -8,12 +8,13 @@ import numpy as np
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.backend.host import thread_count
-from tinygrad_gpt.backend.memory import empty
+from tinygrad_gpt.kernels.cpu.arena import empty
 from tinygrad_gpt.kernels.cpu.products.gemm import multiply, multiply_share, tasks_for_product
 from tinygrad_gpt.kernels.cpu.runtime.arrays import absent, all_floats, as_rows
 from tinygrad_gpt.kernels.cpu.runtime.compiler import Indices, Matrix, MatrixOut, Task, f32, parallel, share
-from tinygrad_gpt.kernels.dispatch import VJP
+from tinygrad_gpt.kernels.state import repeated
 from tinygrad_gpt.nn.functional.layers import linear_by_group
+from tinygrad_gpt.tensor.operation import VJP
 
 
 @parallel
@@ -54,8 +55,8 @@ def linear_by_group_kernel(x: Array, weight: Array, *, sizes: tuple[int, ...]) -
         grads = [empty(a.shape, a.dtype) if need else None for a, need in zip((rows, weight), needed, strict=True)]
         targets = [absent(rows) if each is None else as_rows(each) for each in grads]
         _backward(tasks, as_rows(grad), rows, weights, edges, targets[0], targets[1])
-        if grads[1] is not None:
-            grads[1][np.diff(edges) == 0] = 0
+        if grads[1] is not None and not all(sizes):
+            repeated(grads[1].__setitem__, np.diff(edges) == 0, 0)
         return grads
 
     if context().grad_enabled:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.host import thread_count
-from tinygrad_gpt.backend.memory import empty
+from tinygrad_gpt.kernels.cpu.arena import empty
 from tinygrad_gpt.kernels.cpu.products import few_rows
 from tinygrad_gpt.kernels.cpu.products.gemm import BLOCK_COLUMNS, block, multiply_blocks, tasks_for_product
 from tinygrad_gpt.kernels.cpu.products.tiles import INT8_SHIFT
@@ -26,9 +26,8 @@ from tinygrad_gpt.kernels.cpu.runtime.compiler import (
 )
 from tinygrad_gpt.kernels.cpu.runtime.scalar import largest_size
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
-from tinygrad_gpt.kernels.dispatch import VJP
-from tinygrad_gpt.kernels.inference import INT8_GROUP, refuse_backward
-from tinygrad_gpt.models.quantized import int8_linear, rounded_int8_linear
+from tinygrad_gpt.models.quantized import INT8_GROUP, int8_linear, refuse_backward, rounded_int8_linear
+from tinygrad_gpt.tensor.operation import VJP
 
 Int8 = Annotated[NDArray[np.int8], types.Array(types.int8, 2, "C", readonly=True)]
 Int8Out = Annotated[NDArray[np.int8], types.Array(types.int8, 2, "C")]

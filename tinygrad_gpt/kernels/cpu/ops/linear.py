@@ -7,7 +7,7 @@ import numpy as np
 
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.memory import empty
+from tinygrad_gpt.kernels.cpu.arena import empty
 from tinygrad_gpt.kernels.cpu.products import few_rows
 from tinygrad_gpt.kernels.cpu.products.gemm import gemm, gemm_batch, multiply_share, tasks_for_product
 from tinygrad_gpt.kernels.cpu.runtime.arrays import absent, all_floats, as_rows, destination
@@ -25,10 +25,10 @@ from tinygrad_gpt.kernels.cpu.runtime.compiler import (
 )
 from tinygrad_gpt.kernels.cpu.runtime.simd import LANES, load, repeat, store
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
-from tinygrad_gpt.kernels.dispatch import VJP
 from tinygrad_gpt.kernels.generator.arrays import contiguous, reshaped
 from tinygrad_gpt.nn.functional.layers import linear
-from tinygrad_gpt.tensor.reduction import matmul
+from tinygrad_gpt.tensor.operation import VJP
+from tinygrad_gpt.tensor.ops.reductions import matmul
 
 STRIP = 4 * LANES  # columns that are summed together, in registers
 ONE = np.ones(1, np.float32)

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from tinygrad_gpt.backend import Array
-from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.memory import empty
-from tinygrad_gpt.backend.replaying import repeated
+from tinygrad_gpt.kernels.cpu.arena import empty
 from tinygrad_gpt.kernels.cpu.ops.linear import accepts_linear, project, project_backward
 from tinygrad_gpt.kernels.cpu.runtime.arrays import all_floats, as_rows
 from tinygrad_gpt.kernels.cpu.runtime.compiler import Indices, MatrixOut, Task, VectorOut, f32, parallel, share
 from tinygrad_gpt.kernels.cpu.runtime.scalar import softmax
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
-from tinygrad_gpt.kernels.dispatch import VJP
 from tinygrad_gpt.kernels.generator.arrays import contiguous, copy, fill, like
+from tinygrad_gpt.kernels.state import repeated
 from tinygrad_gpt.nn.functional.losses import fused_linear_cross_entropy, softmax_cross_entropy
+from tinygrad_gpt.tensor.operation import VJP
 
 
 @parallel
@@ -63,8 +62,7 @@ def softmax_cross_entropy_kernel(logits: Array, ids: Array, *, ignore_index: int
     loss, share = _consume(as_rows(slopes), ids, ignore_index, reduction)
 
     def backward(grad: Array, *_: Any) -> list[Array]:
-        out = like(slopes) if context().retaining_graph else slopes
-        return [fill(out, operator.mul, slopes, repeated(_times, grad, share))]
+        return [fill(like(slopes), operator.mul, slopes, repeated(_times, grad, share))]
 
     return loss, VJP(backward)
 

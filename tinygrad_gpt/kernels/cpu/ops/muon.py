@@ -6,7 +6,7 @@ import numpy as np
 
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.host import thread_count
-from tinygrad_gpt.backend.memory import empty
+from tinygrad_gpt.kernels.cpu.arena import empty
 from tinygrad_gpt.kernels.cpu.products.gemm import multiply
 from tinygrad_gpt.kernels.cpu.runtime.arrays import all_float32
 from tinygrad_gpt.kernels.cpu.runtime.compiler import (

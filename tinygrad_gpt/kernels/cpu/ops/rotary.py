@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_gpt.backend import Array, widened
-from tinygrad_gpt.backend.memory import empty
-from tinygrad_gpt.backend.replaying import repeated
+from tinygrad_gpt.kernels.cpu.arena import empty
 from tinygrad_gpt.kernels.cpu.runtime.arrays import all_floats, as_rows
 from tinygrad_gpt.kernels.cpu.runtime.compiler import Matrix, MatrixOut, Task, parallel, share
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
-from tinygrad_gpt.kernels.dispatch import VJP
+from tinygrad_gpt.kernels.state import repeated
 from tinygrad_gpt.nn.functional.positions import rotary
+from tinygrad_gpt.tensor.operation import VJP
 
 
 @parallel

@@ -6,13 +6,13 @@ import numpy as np
 
 from tinygrad_gpt.backend import Array, wide_dtype
 from tinygrad_gpt.backend.context import context
-from tinygrad_gpt.backend.memory import FLOAT32, empty
+from tinygrad_gpt.kernels.cpu.arena import FLOAT32, empty
 from tinygrad_gpt.kernels.cpu.runtime.arrays import as_rows
 from tinygrad_gpt.kernels.cpu.runtime.compiler import Matrix, MatrixOut, Task, inlined, parallel, share
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
-from tinygrad_gpt.kernels.dispatch import VJP
 from tinygrad_gpt.kernels.generator.arrays import fill, same
 from tinygrad_gpt.nn.functional.scan import scan
+from tinygrad_gpt.tensor.operation import VJP
 
 LINE = 16  # floats in a cache line, which two tasks had better not share
 

@@ -31,7 +31,7 @@ from tinygrad_gpt.kernels.cpu.runtime.compiler import (
     subroutine,
 )
 from tinygrad_gpt.kernels.cpu.runtime.simd import address_of, free, itemsize, malloc, memset, poke
-from tinygrad_gpt.kernels.inference import INT8_GROUP
+from tinygrad_gpt.models.quantized import INT8_GROUP
 
 BLOCK_ROWS = 96
 BLOCK_DEPTH, BLOCK_COLUMNS = (384, 256) if LANES == 16 else (192, 384)  # CPUs with AVX-512 have the larger L2 cache

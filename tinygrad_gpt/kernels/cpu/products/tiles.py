@@ -11,12 +11,13 @@ import numpy as np
 from llvmlite import binding
 from numba import types
 
+from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.kernels.cpu.products import dots, packing
 from tinygrad_gpt.kernels.cpu.products.dots import Dot
 from tinygrad_gpt.kernels.cpu.runtime import native
 from tinygrad_gpt.kernels.cpu.runtime.assembly import Assembly
-from tinygrad_gpt.kernels.dispatch import SLOWER, KernelWarning
-from tinygrad_gpt.kernels.inference import INT8_GROUP
+from tinygrad_gpt.kernels.loading import SLOWER
+from tinygrad_gpt.models.quantized import INT8_GROUP
 
 LANES = native.LANES
 TILE_ROWS, TILE_COLUMNS = 6, 64 if LANES == 16 else 16  # the sums take 24 registers of AVX-512 or NEON, or 12 of AVX2

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_gpt.backend import Array
-from tinygrad_gpt.backend.memory import FLOAT32, empty
+from tinygrad_gpt.kernels.cpu.arena import FLOAT32, empty
 from tinygrad_gpt.kernels.generator.arrays import contiguous
 
 ABSENT = np.empty((0, 0), FLOAT32)  # in the place of a matrix that a kernel can do without

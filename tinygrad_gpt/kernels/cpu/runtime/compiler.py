@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from tinygrad_gpt.kernels.cpu.runtime import cache, native, threads
 from tinygrad_gpt.kernels.cpu.runtime.assembly import Assembly, name_of
 from tinygrad_gpt.kernels.cpu.runtime.bfloat16 import bfloat16
-from tinygrad_gpt.kernels.dispatch import CompileError
+from tinygrad_gpt.kernels.loading import CompileError
 
 Arguments = ParamSpec("Arguments")
 Task = tuple[int, int]  # (index, count)
@@ -199,15 +199,16 @@ def compiled_address(function: Callable[..., Any], signature: Any) -> int:
         numba.__version__,
         native.TARGET,
     )
-    with numba.core.compiler_lock.global_compiler_lock:
-        if (stored := cache.read(key)) is None:
-            _explain_the_pause()
-            try:
+    if (stored := cache.read(key)) is None:
+        _explain_the_pause()
+        try:  # some of these names are private to numba, and may move
+            with numba.core.compiler_lock.global_compiler_lock:
                 (compiled,) = numba.njit(signature, **OPTIONS)(function).overloads.values()
-            except Exception as error:
-                raise CompileError(f"the kernel {function.__name__} did not compile ({error})") from error
-            _, _, (code, _) = compiled.library.serialize_using_object_code()
-            cache.write(key, stored := compiled.fndesc.llvm_func_name.encode() + b"\0" + code)
+                _, _, (code, _) = compiled.library.serialize_using_object_code()
+                stored = compiled.fndesc.llvm_func_name.encode() + b"\0" + code
+        except Exception as error:
+            raise CompileError(f"the kernel {function.__name__} did not compile ({error})") from error
+        cache.write(key, stored)
     name, code = stored.split(b"\0", 1)
     return native.load(code, name.decode())[0]
 
@@ -215,8 +216,7 @@ def compiled_address(function: Callable[..., Any], signature: Any) -> int:
 @functools.cache
 def _all_source() -> str:
     """A kernel's machine code also depends on its helpers' files."""
-    files = [*Path(__file__).parents[1].rglob("*.py"), Path(__file__).parents[2] / "inference.py"]
-    return cache.digest(*(path.read_bytes() for path in sorted(files)))
+    return cache.digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
 
 
 @functools.cache

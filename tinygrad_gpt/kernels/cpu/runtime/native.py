@@ -7,7 +7,7 @@ import threading
 from llvmlite import binding
 
 from tinygrad_gpt.kernels.cpu.runtime import cache
-from tinygrad_gpt.kernels.dispatch import CompileError
+from tinygrad_gpt.kernels.loading import CompileError
 
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()

@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from tinygrad_gpt.backend import Array
-from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.backend.host import thread_count
 from tinygrad_gpt.kernels.cpu.runtime import native
+from tinygrad_gpt.kernels.state import this_thread
 
 POLLS_BEFORE_SLEEP = 1 << 17  # a few milliseconds: longer than the Python between two kernels
 MIN_VALUES_PER_TASK = 8192  # below this, handing work over costs more than doing it
@@ -46,10 +46,15 @@ def tasks_for(values: int) -> int:
 
 def launch(layout: struct.Struct, words: Sequence[Any], arrays: Sequence[Array]) -> None:
     """Run one launch. It is `words`, then the arrays' ids: the kernel itself reads where their elements are."""
-    if recording := context().recording:
+    if recording := this_thread.recording:
         arrays = recording.keep(arrays)
-        recording.launched(run, layout.pack(layout.size, *words, *map(id, arrays)))
-    run(layout.pack(layout.size, *words, *map(id, arrays)))
+    packed = layout.pack(layout.size, *words, *map(id, arrays))
+    if recording:
+        recording.launched(run, packed)
+    if this_thread.batch is None:
+        run(packed)
+    else:
+        this_thread.batch.append((run, packed, arrays))
 
 
 def run(launches: bytes) -> None:

@@ -9,15 +9,19 @@ import cupy
 import numpy as np
 
 from tinygrad_gpt.backend import Array, supports_bfloat16, to_device, widened
+from tinygrad_gpt.backend.context import reference
+from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.kernels.cuda import flash
 from tinygrad_gpt.kernels.cuda.arrays import all_real, dense, empty_like, extended
-from tinygrad_gpt.kernels.cuda.launch import BFLOAT16
+from tinygrad_gpt.kernels.cuda.launch import BFLOAT16, PACK_BYTES
 from tinygrad_gpt.kernels.cuda.ops import first_use
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
-from tinygrad_gpt.kernels.dispatch import VJP, Declined, KernelWarning, reference
+from tinygrad_gpt.kernels.generator.arrays import are_packed
+from tinygrad_gpt.kernels.loading import Declined
 from tinygrad_gpt.nn.functional import softmax
-from tinygrad_gpt.nn.functional.attention import attend, self_attention
+from tinygrad_gpt.nn.functional.attention import attend
 from tinygrad_gpt.tensor import Tensor, where
+from tinygrad_gpt.tensor.operation import VJP
 
 # Each new shape costs a compilation, which texts of every length would pay again and again. So a causal pass is
 # padded with tokens of zeros, which no real token sees.
@@ -35,87 +39,61 @@ def why_not(dtype: np.dtype[Any], size: int) -> str | None:
     return None if flash.library() else "cuDNN did not load"
 
 
-def _plan_for(problem: flash.Problem, dtype: np.dtype[Any], mask: Any) -> Any:
-    if reason := why_not(dtype, problem.size):
-        return Declined(reason)
-    if mask is not None:
-        return Declined("it has a mask, a window or a bias, which is not passed to cuDNN")
-    if problem.queries != problem.keys if problem.is_causal else problem.queries == 1:
-        return Declined(f"cuDNN is not asked for {problem.queries} queries on {problem.keys} keys")
-    if problem.dropout and (problem.dropout == 1 or not dropout_is_sound()):
-        return Declined("cuDNN's dropout cannot be used")
-    time = problem.queries + -problem.queries % TIME_MULTIPLE
-    return flash.plan_for(problem._replace(queries=time, keys=time) if problem.is_causal else problem)
-
-
-def _prepared(x: Array, plan: flash.Plan) -> Array:
-    """x is (batch, time, ...)."""
-    return dense(extended(x, 1, TIME_MULTIPLE if plan.problem.is_causal else 1))
-
-
-def _wide_seed(options: dict[str, Any]) -> Array | None:
-    return options["seed"].astype(np.int64) if options["p"] else None
-
-
-def _packed_plan(qkv: Array, mask: Any, *, num_heads: int, is_causal: bool, p: float, cache: Any, **_: Any) -> Any:
-    if cache is not None or not all_real(qkv) or qkv.ndim != 3 or qkv.shape[2] % (3 * num_heads):
-        return Declined()  # the definition calls an op that gives the reason
-    (batch, time, _width), size = qkv.shape, qkv.shape[2] // (3 * num_heads)
-    problem = flash.Problem(batch, time, time, num_heads, num_heads, size, True, bool(is_causal), size**-0.5, float(p))
-    return _plan_for(problem, qkv.dtype, mask) or Declined()
-
-
-def _packed_examples(numbers: Numbers) -> Iterator[Example]:
-    options = {"num_heads": 2, "is_causal": True, "p": 0.0, "seed": None, "cache": None}
-    yield (numbers(2, TIME_MULTIPLE - 3, 3 * 2 * 64), None), options
-
-
-@checked_kernel(self_attention, _packed_plan, examples=_packed_examples)
-def cudnn_self_attention(qkv: Array, mask: None, **options: Any) -> tuple[Array, VJP]:
-    plan, time, width = _packed_plan(qkv, mask, **options), qkv.shape[1], qkv.shape[2] // 3
-    qkv, seed = _prepared(qkv, plan), _wide_seed(options)
-
-    def thirds(packed: Array) -> list[Array]:
-        return [packed[:, :, start : start + width] for start in (0, width, 2 * width)]
-
-    out, stats = plan.forward(*thirds(qkv), seed)
-
-    def backward(grad: Array, *_: Any) -> list[Array]:
-        grad_qkv = empty_like(qkv)
-        plan.backward(*thirds(qkv), out, stats, _prepared(grad, plan), *thirds(grad_qkv), seed=seed)
-        return [grad_qkv[:, :time]]
-
-    return out.reshape(*qkv.shape[:2], width)[:, :time], VJP(backward)
-
-
-def _plan(q: Array, k: Array, v: Array, mask: Any, *, is_causal: bool, scale: float, p: float, seed: Any) -> Any:
+def _plan(q: Array, k: Array, v: Array, *others: Any, is_causal: bool, scale: float, p: float, window: Any) -> Any:
+    mask, bias, documents, _, cache = others
+    if cache is not None:
+        return Declined()
     if not all_real(q, k, v):
         return False
     if not (q.ndim == k.ndim == 4 and k.shape == v.shape and k.shape[::3] == q.shape[::3]) or q.shape[1] % k.shape[1]:
         return Declined("cuDNN's attention takes (batch, heads, time, size), with one batch and size for all three")
     (batch, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
-    problem = flash.Problem(
-        batch, queries, keys, heads, key_heads, size, False, bool(is_causal), float(scale), float(p)
-    )
-    return _plan_for(problem, q.dtype, mask)
+    if reason := why_not(q.dtype, size):
+        return Declined(reason)
+    if not (mask is bias is documents is window is None):
+        return Declined("it has a mask, a window or a bias, which is not passed to cuDNN")
+    if queries != keys if is_causal else queries == 1:
+        return Declined(f"cuDNN is not asked for {queries} queries on {keys} keys")
+    if p and (p == 1 or not dropout_is_sound()):
+        return Declined("cuDNN's dropout cannot be used")
+    time = queries + -queries % TIME_MULTIPLE if is_causal else 0
+    packed = are_packed(q, k, v) and time in (0, queries) and not any(x.data.ptr % PACK_BYTES for x in (q, k, v))
+    sizes = batch, time or queries, time or keys, heads, key_heads, size
+    return flash.plan_for(flash.Problem(*sizes, packed, bool(is_causal), float(scale), float(p)))
+
+
+def _prepared(x: Array, plan: flash.Plan) -> Array:
+    """(batch, heads, time, size) -> dense (batch, time, heads, size)"""
+    return dense(extended(x.swapaxes(1, 2), 1, TIME_MULTIPLE if plan.problem.is_causal else 1))
 
 
 def _examples(numbers: Numbers) -> Iterator[Example]:
-    for is_causal, queries, keys in ((True, TIME_MULTIPLE, TIME_MULTIPLE), (False, 9, 70)):
-        q, k, v = (numbers(2, heads, time, 64) for heads, time in ((4, queries), (2, keys), (2, keys)))
-        yield (q, k, v, None), {"is_causal": is_causal, "scale": 0.1, "p": 0.0, "seed": None}
+    options = {"scale": 0.1, "p": 0.0, "window": None}
+    for is_causal, queries, keys in ((True, TIME_MULTIPLE - 3, TIME_MULTIPLE - 3), (False, 9, 70)):
+        qkv = (numbers(2, heads, time, 64) for heads, time in ((4, queries), (2, keys), (2, keys)))
+        yield (*qkv, *[None] * 5), {"is_causal": is_causal, **options}
+    yield (*_thirds(numbers(2, TIME_MULTIPLE, 3, 2, 64)), *[None] * 5), {"is_causal": True, **options}
+
+
+def _thirds(packed: Array) -> list[Array]:
+    """(batch, time, 3, heads, size) -> three views (batch, heads, time, size)"""
+    return [packed[:, :, part].swapaxes(1, 2) for part in range(3)]
 
 
 @checked_kernel(attend, _plan, examples=_examples)
-def cudnn_attend(q: Array, k: Array, v: Array, mask: None, **options: Any) -> tuple[Array, VJP]:
-    plan, seed, lengths = _plan(q, k, v, mask, **options), _wide_seed(options), [x.shape[2] for x in (q, k, v)]
-    inputs = [_prepared(x.swapaxes(1, 2), plan) for x in (q, k, v)]
+def cudnn_attend(q: Array, k: Array, v: Array, *others: Any, **options: Any) -> tuple[Array, VJP]:
+    plan, lengths = _plan(q, k, v, *others, **options), [x.shape[2] for x in (q, k, v)]
+    seed = others[3].astype(np.int64) if options["p"] else None
+    inputs = [x.swapaxes(1, 2) if plan.problem.packed else _prepared(x, plan) for x in (q, k, v)]
     out, stats = plan.forward(*inputs, seed)
 
     def backward(grad: Array, *_: Any) -> list[Array]:
-        grads = [empty_like(x) for x in inputs]
-        plan.backward(*inputs, out, stats, _prepared(grad.swapaxes(1, 2), plan), *grads, seed=seed)
-        return [x[:, :length].swapaxes(1, 2) for x, length in zip(grads, lengths, strict=True)]
+        if plan.problem.packed:
+            grads = _thirds(cupy.empty((*out.shape[:2], 3, *out.shape[2:]), out.dtype))
+        else:
+            grads = [empty_like(x).swapaxes(1, 2) for x in inputs]
+        plan.backward(*inputs, out, stats, _prepared(grad, plan), *grads, seed=seed)
+        return [x[:, :, :length] for x, length in zip(grads, lengths, strict=True)]
 
     return out[:, : lengths[0]].swapaxes(1, 2), VJP(backward)
 

@@ -10,8 +10,9 @@ from tinygrad_gpt.backend import Array
 from tinygrad_gpt.kernels.cuda.arrays import all_real, dense, is_dense
 from tinygrad_gpt.kernels.cuda.launch import Launcher, Strided, pack_for, threads_for
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
+from tinygrad_gpt.kernels.loading import Declined
 from tinygrad_gpt.nn import LayerCache
-from tinygrad_gpt.nn.functional.attention import attend_cached, self_attention
+from tinygrad_gpt.nn.functional.attention import attend
 
 _store_and_attend = Launcher("decode.cu", "store_and_attend")
 PREFILL_THREADS = 128  # many tokens fill the card with small blocks; a single one needs its few blocks large
@@ -58,35 +59,23 @@ def _example_caches(numbers: Numbers) -> Iterator[tuple[Any, int, int]]:
         yield LayerCache(*stored, np.array(positions), 38), len(positions[0]), size
 
 
-def _accepts(q: Array, k: Array, v: Array, *, cache: Any, scale: float) -> bool:
-    if not all_real(q, k, v) or not q.ndim == k.ndim == 4 or k.shape != v.shape or q.shape[1] % k.shape[1]:
+def _accepts(q: Array, k: Array, v: Array, *others: Any, window: int | None, **_: Any) -> Any:
+    _mask, bias, documents, _seed, cache = others
+    if cache is None or not all_real(q, k, v):
+        return Declined()
+    if bias is not None or documents is not None or window:
+        return Declined("it has a window, a bias or documents, which the cache's kernel does not take")
+    if not q.ndim == k.ndim == 4 or k.shape != v.shape or q.shape[1] % k.shape[1]:
         return False
     return len(q) == len(k) and q.shape[2:] == k.shape[2:] and _cache_fits(cache, q, *k.shape)
 
 
 def _examples(numbers: Numbers) -> Iterator[Example]:
     for cache, time, size in _example_caches(numbers):
-        yield [numbers(2, heads, time, size) for heads in (2, 1, 1)], {"cache": cache, "scale": 0.3}
+        qkv = [numbers(2, heads, time, size) for heads in (2, 1, 1)]
+        yield (*qkv, None, None, None, None, cache), {"scale": 0.3, "is_causal": True, "window": None, "p": 0.0}
 
 
-@checked_kernel(attend_cached, _accepts, forward_only=True, examples=_examples)
-def attend_cached_kernel(q: Array, k: Array, v: Array, *, cache: Any, scale: float) -> Array:
-    return _run(q, k, v, cache, scale).swapaxes(1, 2)
-
-
-def _accepts_packed(qkv: Array, mask: None, *, num_heads: int, cache: Any, **_: Any) -> bool:
-    if cache is None or not all_real(qkv) or qkv.ndim != 3 or qkv.shape[2] % (3 * num_heads):
-        return False
-    return _cache_fits(cache, qkv, len(qkv), num_heads, qkv.shape[1], qkv.shape[2] // (3 * num_heads))
-
-
-def _packed_examples(numbers: Numbers) -> Iterator[Example]:
-    for cache, time, size in _example_caches(numbers):
-        options = {"num_heads": 1, "is_causal": True, "p": 0.0, "seed": None, "cache": cache}
-        yield (numbers(2, time, 3 * size), None), options
-
-
-@checked_kernel(self_attention, _accepts_packed, forward_only=True, examples=_packed_examples)
-def cached_self_attention(qkv: Array, mask: None, *, num_heads: int, cache: Any, **_: Any) -> Array:
-    parts = qkv.reshape(*qkv.shape[:2], 3, num_heads, -1).transpose(2, 0, 3, 1, 4)
-    return _run(parts[0], parts[1], parts[2], cache, parts.shape[4] ** -0.5).reshape(*qkv.shape[:2], -1)
+@checked_kernel(attend, _accepts, forward_only=True, examples=_examples)
+def attend_cached_kernel(q: Array, k: Array, v: Array, *others: Any, scale: float, **_: Any) -> Array:
+    return _run(q, k, v, others[-1], scale).swapaxes(1, 2)

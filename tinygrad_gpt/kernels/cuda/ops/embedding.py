@@ -7,13 +7,14 @@ import cupy
 import numpy as np
 
 from tinygrad_gpt.backend import Array
+from tinygrad_gpt.backend.bad_ids import Check
 from tinygrad_gpt.kernels.cuda.arrays import all_real, dense, destination
 from tinygrad_gpt.kernels.cuda.chain import launch_first
 from tinygrad_gpt.kernels.cuda.launch import THREADS, Launcher, blocks_for, pack_for
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
-from tinygrad_gpt.kernels.dispatch import VJP
 from tinygrad_gpt.nn.functional.layers import embedding_lookup
-from tinygrad_gpt.nn.ids import note_bad_ids
+from tinygrad_gpt.tensor.operation import VJP
+from tinygrad_gpt.tensor.ops.indexing import note_bad_ids
 
 _note_bad_ids = Launcher("embedding.cu", "note_bad_ids")
 _lookup = Launcher("embedding.cu", "lookup")
@@ -25,11 +26,13 @@ _add_sums = Launcher("embedding.cu", "add_sums")
 
 @checked_kernel(
     note_bad_ids,
-    lambda ids, note, limit, ignore: ids.flags.c_contiguous,
-    examples=lambda _: [((np.array([3, -100, 9, 0]), np.zeros(2, np.int64)), {"limit": 9, "ignore": -100})],
+    lambda *_, **__: True,
+    examples=lambda _: [((np.array([3, -100, 9, 0]), np.zeros(2, np.int64)), {"number": 2, "check": Check("id", 9, -100)})],
 )
-def note_bad_ids_kernel(ids: Array, note: Array, *, limit: int, ignore: int | None) -> None:
-    _note_bad_ids(blocks_for(ids.size), THREADS, ids, note, ids.size, limit, ignore or 0)
+def note_bad_ids_kernel(ids: Array, note: Array, *, number: int, check: Check) -> Array:
+    safe, bounds = cupy.empty(ids.shape, np.int64), (check.least, check.limit, check.ignore or 0)
+    _note_bad_ids(blocks_for(ids.size), THREADS, dense(ids), safe, note, ids.size, *bounds, number)
+    return safe
 
 
 def _examples(numbers: Numbers) -> Iterator[Example]:

@@ -1,5 +1,6 @@
 """On a card that we never saw, a kernel must agree with its definition on small inputs before it is given real ones."""
 
+import contextlib
 import copy
 import functools
 import warnings
@@ -8,19 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_gpt.backend import Array, is_array, is_float, to_device, widened
-from tinygrad_gpt.backend.context import Context, Switch, switched
-from tinygrad_gpt.kernels.dispatch import (
-    SLOWER,
-    Declined,
-    Dispatcher,
-    Function,
-    Kernel,
-    KernelWarning,
-    first_array,
-    routine,
-)
+from tinygrad_gpt.backend import Array, is_array, is_float, owner, to_device, widened
+from tinygrad_gpt.backend.context import Context, reference, switched
+from tinygrad_gpt.backend.memory import address, view_at
+from tinygrad_gpt.backend.profiling import KernelWarning
+from tinygrad_gpt.backend.trees import leaves, tree_map
+from tinygrad_gpt.kernels.loading import SLOWER, Declined
+from tinygrad_gpt.kernels.state import working
+from tinygrad_gpt.kernels.work import first_array
 from tinygrad_gpt.tensor import Tensor
+from tinygrad_gpt.tensor.operation import Function, Kernel, op, routine
+from tinygrad_gpt.tensor.pending import computed
 
 Example = tuple[Sequence[Any], dict[str, Any]]  # arguments and options, on the host
 TOLERANCE = {2: 3e-2, 4: 1e-4, 8: 1e-4}  # by the bytes of an element; as a share of the largest expected value
@@ -41,7 +40,7 @@ class Numbers:
 
 
 def checked_kernel(
-    op: Dispatcher,
+    checked: op,
     accepts: Callable[..., Any],
     *,
     examples: Callable[[Numbers], Iterable[Example]],
@@ -52,7 +51,7 @@ def checked_kernel(
     def attach(run: Function) -> Function:
         @functools.cache
         def passes(dtype: np.dtype[Any]) -> bool:
-            return _passes(op, Kernel(run, accepts, forward_only, True), examples(Numbers(dtype)), dtype)
+            return _passes(checked, Kernel(run, accepts, forward_only, True), examples(Numbers(dtype)), dtype)
 
         def accepts_once_checked(*arguments: Any, **options: Any) -> Any:
             return accepts(*arguments, **options) and (
@@ -60,41 +59,43 @@ def checked_kernel(
             )
 
         CHECKS[run] = passes
-        return op.kernel("cuda", accepts=accepts_once_checked, forward_only=forward_only)(run)
+        return checked.kernel("cuda", accepts=accepts_once_checked, forward_only=forward_only)(run)
 
     return attach
 
 
-def _trial(op: Any, arguments: Sequence[Any], options: dict[str, Any], backward: bool) -> Any:
+def _trial(tried: op, arguments: Sequence[Any], options: dict[str, Any], backward: bool) -> Any:
     """All that a call gives or changes, gradients included."""
-    if isinstance(op, routine):
-        return op(*arguments, **options), arguments, options
-    inputs = [Tensor(x, backward and is_float(x.dtype)) if is_array(x) else x for x in arguments]
-    y = op(*inputs, **options)
+    if isinstance(tried, routine):
+        return tried(*arguments, **options), arguments
+    inputs = [x._replace(positions=Tensor.wrap(x.positions)) if isinstance(x, tuple) else x for x in arguments]
+    inputs = [Tensor.wrap(x).requires_grad_(backward and is_float(x.dtype)) if is_array(x) else x for x in inputs]
+    y = tried(*inputs, **options)
     if backward:  # uneven weights, since a plain sum hides errors that cancel
-        (y.astype("float32") * np.asarray(np.random.default_rng(1).integers(2, 10, y.shape) / 8, "f4")).sum().backward()
-    return y.data, [x.node.grad for x in inputs if isinstance(x, Tensor) and x.node], options
+        (y.to("float32") * np.asarray(np.random.default_rng(1).integers(2, 10, y.shape) / 8, "f4")).sum().backward()
+    return y, [x.grad if isinstance(x, Tensor) else x for x in inputs]
 
 
-def on_its_own() -> Switch:
+@contextlib.contextmanager
+def on_its_own() -> Iterator[None]:
     """A check is no part of whatever is being watched, collected or recorded."""
-    return switched(**Context(fusing=False)._asdict())
+    with switched(**Context()._asdict()), working():
+        yield
 
 
 @on_its_own()
-def _passes(op: Dispatcher, kernel: Kernel, examples: Iterable[Example], dtype: np.dtype[Any]) -> bool:
+def _passes(checked: op, kernel: Kernel, examples: Iterable[Example], dtype: np.dtype[Any]) -> bool:
     """A failure of any kind becomes a warning, since the definition can still run."""
-    alone = copy.copy(op)
-    alone.kernels, alone._loaded = {"cpu": [], "cuda": [kernel]}, {"cpu", "cuda"}
+    alone = copy.copy(checked)
+    alone.kernels, alone.plan = {"cpu": [], "cuda": [kernel]}, None
     try:
         for example in examples:
-            there = _map_arrays(lambda array: to_device(array.copy(), "cuda"), example)
+            there = _copied(example, lambda array: to_device(array, "cuda"))
             if kernel.accepts and not kernel.accepts(*there[0], **there[1]):
                 raise ValueError("it does not accept its own example")
-            got = _trial(alone, there[0], there[1], not kernel.forward_only)
-            with switched(reference=True):
-                here = _map_arrays(lambda x: widened(x.copy()), example)
-                expected = _trial(op, here[0], here[1], not kernel.forward_only)
+            got = _trial(alone, *there, not kernel.forward_only)
+            with reference():
+                expected = _trial(checked, *_copied(example, widened), not kernel.forward_only)
             for pair in zip(_arrays_in(got), _arrays_in(expected), strict=True):
                 check_close(*pair, TOLERANCE[dtype.itemsize])
     except MemoryError:
@@ -102,12 +103,12 @@ def _passes(op: Dispatcher, kernel: Kernel, examples: Iterable[Example], dtype: 
     except Exception as error:
         warnings.warn(
             f"the cuda kernel {kernel.run.__name__} failed its first-use check in {dtype} "
-            f"({type(error).__name__}: {error}), so '{op.name}' runs without it: {SLOWER}",
+            f"({type(error).__name__}: {error}), so '{checked.name}' runs without it: {SLOWER}",
             KernelWarning,
             stacklevel=2,
         )
         return False
-    return bool(alone.kernels["cuda"])  # the dispatcher drops one that does not compile, and says so
+    return bool(alone.kernels["cuda"])  # one that does not compile is dropped, with a warning
 
 
 def check_close(got: Array, expected: Array, tolerance: float) -> None:
@@ -123,18 +124,21 @@ def check_close(got: Array, expected: Array, tolerance: float) -> None:
         raise ValueError(f"an array of shape {got.shape} is off by {error:.3g}, where {allowed:.3g} is allowed")
 
 
-def _map_arrays(change: Callable[[Array], Array], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _map_arrays(change, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_map_arrays(change, item) for item in value]
-        return getattr(type(value), "_make", type(value))(items)
-    return change(value) if is_array(value) else value
+def _copied(example: Example, change: Callable[[Array], Array]) -> Example:
+    """Views of one array stay views of one, since a kernel may be chosen by that."""
+    copies = {id(owner(x)): change(owner(x).copy()) for x in leaves(example) if is_array(x)}
+
+    def view(x: Any) -> Any:
+        if not is_array(x):
+            return x
+        old, new = owner(x), copies[id(owner(x))]
+        offset, *strides = (step // x.itemsize * new.itemsize for step in (address(x) - address(old), *x.strides))
+        return new if x is old else view_at(new, offset, x.shape, new.dtype, tuple(strides))
+
+    result: Example = tree_map(view, example)
+    return result
 
 
-def _arrays_in(value: Any) -> Iterator[Array]:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _arrays_in(item)
-    elif is_array(value) or isinstance(value, np.generic):
-        yield value
+def _arrays_in(value: Any) -> list[Array]:
+    found = [computed(x._data if isinstance(x, Tensor) else x) for x in leaves(value)]
+    return [x for x in found if is_array(x) or isinstance(x, np.generic)]

@@ -14,11 +14,12 @@ from tinygrad_gpt.kernels.cuda.columns import column_sums
 from tinygrad_gpt.kernels.cuda.gemm import gemm
 from tinygrad_gpt.kernels.cuda.launch import FLOAT32, Launcher, blocks_for, pack_for
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
-from tinygrad_gpt.kernels.dispatch import VJP, Declined
+from tinygrad_gpt.kernels.loading import Declined
 from tinygrad_gpt.models.quantized import int8_linear
 from tinygrad_gpt.nn.functional.attention import dot_products
 from tinygrad_gpt.nn.functional.layers import linear
-from tinygrad_gpt.tensor.reduction import matmul
+from tinygrad_gpt.tensor.operation import VJP
+from tinygrad_gpt.tensor.ops.reductions import matmul
 
 _few_rows = Launcher("linear.cu", "few_rows")
 _few_rows_int8 = Launcher("linear.cu", "few_rows_int8")

@@ -12,9 +12,9 @@ from tinygrad_gpt.kernels.cuda.gemm import gemm
 from tinygrad_gpt.kernels.cuda.launch import FLOAT32, Launcher, pack_for, threads_for
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
 from tinygrad_gpt.kernels.cuda.ops.linear import accepts_linear, padded, product
-from tinygrad_gpt.kernels.dispatch import VJP
-from tinygrad_gpt.kernels.generator.arrays import fill
+from tinygrad_gpt.kernels.generator.arrays import fill, like
 from tinygrad_gpt.nn.functional.losses import fused_linear_cross_entropy, softmax_cross_entropy
+from tinygrad_gpt.tensor.operation import VJP
 
 _losses_and_gradients = Launcher("loss.cu", "losses_and_gradients")
 _reduce_losses = Launcher("loss.cu", "reduce_losses")
@@ -57,7 +57,7 @@ def softmax_cross_entropy_kernel(logits: Array, ids: Array, *, ignore_index: int
     slopes = logits.copy()
     loss, share = _consume(as_rows(slopes), ids, logits.shape[-1], ignore_index, reduction)
     return loss, VJP(
-        lambda grad, *_: [fill(slopes, _times, slopes, (grad if share is None else grad * share)[..., None])]
+        lambda grad, *_: [fill(like(slopes), _times, slopes, (grad if share is None else grad * share)[..., None])]
     )
 
 

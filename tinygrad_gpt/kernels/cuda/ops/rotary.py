@@ -7,8 +7,8 @@ from tinygrad_gpt.backend import Array
 from tinygrad_gpt.kernels.cuda.arrays import all_real, dense, empty_like
 from tinygrad_gpt.kernels.cuda.launch import FLOAT32, Launcher
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
-from tinygrad_gpt.kernels.dispatch import VJP
 from tinygrad_gpt.nn.functional.positions import rotary
+from tinygrad_gpt.tensor.operation import VJP
 
 _rotary = Launcher("rotary.cu", "rotary")
 

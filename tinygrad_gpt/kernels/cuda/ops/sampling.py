@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from tinygrad_gpt.backend import Array
-from tinygrad_gpt.generation.replay import sample_next
+from tinygrad_gpt.generation.sampling import MASS_TOLERANCE
 from tinygrad_gpt.kernels.cuda.arrays import all_real, dense
 from tinygrad_gpt.kernels.cuda.launch import Launcher, threads_for
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
-from tinygrad_gpt.kernels.inference import MASS_TOLERANCE
+from tinygrad_gpt.kernels.decoding import sample_next
 
 _sample_next = Launcher("sampling.cu", "sample_next")
 MOST_TOKENS = 1 << 22  # their weights, in fixed point, add up within 64 bits

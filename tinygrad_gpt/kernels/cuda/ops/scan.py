@@ -7,8 +7,8 @@ from tinygrad_gpt.backend import Array
 from tinygrad_gpt.kernels.cuda.arrays import all_real, dense, empty_like
 from tinygrad_gpt.kernels.cuda.launch import Launcher, blocks_for
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
-from tinygrad_gpt.kernels.dispatch import VJP
 from tinygrad_gpt.nn.functional.scan import scan
+from tinygrad_gpt.tensor.operation import VJP
 
 THREADS = 64  # there is only a thread for each column, and small blocks spread those over more multiprocessors
 _scan, _scan_backward = Launcher("scan.cu", "scan"), Launcher("scan.cu", "scan_backward")

@@ -1,0 +1,100 @@
+"""CUDA graphs: write down the launches that some code makes, then repeat them all with one call."""
+
+import gc
+import importlib
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from tinygrad_gpt.backend import Array, device_of
+from tinygrad_gpt.backend.gpu import free_dropped_graphs, graph_pools, lasting, open_gpu
+
+ALIGNMENT = 256  # bytes, which suits every kernel and cuBLASLt
+SMALL_RESULT = 16  # bytes
+
+
+class Graphs:
+    """The memory of graphs that share their temporaries, and so run one at a time."""
+
+    def __init__(self) -> None:
+        self.cupy = cupy = open_gpu()
+        cupy.get_default_memory_pool().free_all_blocks()  # what the work took when it ran before
+        # The default pool knows nothing of graphs, and would hand the temporaries' memory to someone else.
+        self.pool, self.stream = cupy.cuda.MemoryPool(), cupy.cuda.Stream(non_blocking=True)
+        graph_pools.append((weakref.ref(self, free_dropped_graphs), self.pool))
+
+
+class Graph:
+    """Within its `with` block nothing runs. The code there must have run before, so that its kernels are checked.
+
+    That code may neither read from the GPU nor upload to it; CuPy raises if it does. What it needs from the host is an
+    input: all of a graph's inputs lie side by side, and go to the GPU in one copy.
+    """
+
+    def __init__(self, graphs: Graphs, room: int) -> None:
+        self.graphs, cupy = graphs, graphs.cupy
+        with lasting(cupy):
+            self._on_gpu, self._on_host = cupy.empty(room, np.uint8), np.zeros(room, np.uint8)
+            self.counter = cupy.zeros(1, np.uint32)  # for kernels that count their blocks
+        self._inputs: list[tuple[Array, Array]] = []  # each one's place on the host, and where it comes from
+        self._used, self._stack = 0, ExitStack()
+        self._results: list[Array] = []
+        self.handed_over: dict[int, Array] = {}  # where the last launch wrote each small result, by its id
+
+    def __enter__(self) -> None:
+        if gc.isenabled():
+            gc.disable()  # freeing an older graph's memory would break this one
+            self._stack.callback(gc.enable)
+        self._stack.enter_context(self.graphs.stream)
+        self._stack.enter_context(self.graphs.cupy.cuda.using_allocator(self.graphs.pool.malloc))
+        self.graphs.stream.begin_capture()
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack:
+            self._graph = self.graphs.stream.end_capture()
+        self._send = _sender(self.graphs.cupy, self._on_gpu[: self._used], self._on_host[: self._used])
+
+    def upload(self, array: Array) -> Array:
+        """An array on the GPU, which each launch fills from this one."""
+        place = slice(self._used, self._used + array.nbytes)
+        on_gpu, on_host = (x[place].view(array.dtype).reshape(array.shape) for x in (self._on_gpu, self._on_host))
+        self._inputs.append((on_host, array))
+        self._used += array.nbytes + -array.nbytes % ALIGNMENT
+        return on_gpu
+
+    def hand_over(self, results: Sequence[Array]) -> None:
+        """The graph itself copies the small ones, such as a loss, to new arrays. A copy after it would be a launch."""
+        self._results = [x for x in results if device_of(x) != "cpu" and 0 < x.nbytes <= SMALL_RESULT and x.ndim < 2]
+        self._addresses = np.zeros(len(self._results), np.int64)
+        on_gpu = self.upload(self._addresses) if self._results else ()
+        for index, result in enumerate(self._results):
+            importlib.import_module(f"{__package__}.results").copy_to_address(result, on_gpu[index:])
+
+    def launch(self) -> None:
+        """The host waits neither for the inputs nor for the graph."""
+        self.handed_over = {id(x): self.graphs.cupy.empty(x.shape, x.dtype) for x in self._results}
+        if self._results:
+            self._addresses[:] = [x.data.ptr for x in self.handed_over.values()]
+        for place, array in self._inputs:
+            place[...] = array
+        self._send()
+        self._graph.launch()
+
+
+def _sender(cupy: Any, on_gpu: Any, on_host: Any) -> Callable[[], None]:
+    """A copy from ordinary memory may wait for all earlier work. One from pinned memory does not, but reads it late."""
+    in_flight: deque[tuple[Any, Any]] = deque()
+
+    def send() -> None:
+        while in_flight and in_flight[0][0].done:
+            in_flight.popleft()  # back to CuPy's pool of pinned memory
+        pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(on_host.size), np.uint8, on_host.size)
+        pinned[...], stream = on_host, cupy.cuda.get_current_stream()
+        on_gpu.set(pinned, stream)
+        in_flight.append((stream.record(), pinned))
+
+    return send if on_host.size else lambda: None

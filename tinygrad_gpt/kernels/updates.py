@@ -1,0 +1,62 @@
+"""An optimizer's formula as a generated kernel, on either device. It runs once on symbols, and then on each weight."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tinygrad_gpt.backend import Array, device_of
+from tinygrad_gpt.backend.profiling import watched
+from tinygrad_gpt.kernels.generator.arrays import can_generate, is_plain
+from tinygrad_gpt.kernels.generator.program import Program, array_symbol, writer_for
+from tinygrad_gpt.kernels.generator.symbols import BOOL, FLOAT64, as_symbol, where
+from tinygrad_gpt.kernels.loading import Declined
+from tinygrad_gpt.kernels.state import in_one_go
+from tinygrad_gpt.optim import elementwise
+from tinygrad_gpt.tensor.operation import is_ours
+
+Row = tuple[Array | None, ...]  # a weight, its master, its gradient and its state
+
+
+def _program_for(row: Row, can_skip: bool, formula: Any, names: Any, flags: Any) -> Program | None:
+    layouts = tuple([None if x is None else (x.shape, x.dtype, x.strides) for x in row])
+    return _program(device_of(row[0]), layouts, can_skip, formula, names, flags)
+
+
+@functools.lru_cache(1024)
+def _program(device: str, layouts: Any, can_skip: bool, formula: Any, names: Any, flags: Any) -> Program | None:
+    """Its values are a row's arrays, the flag that skips the step, and the settings."""
+    if layouts[0][1] == FLOAT64:  # it is for checking, which had better not use kernels
+        return None
+    try:
+        row = [x and array_symbol(at, *(x if x[0] or x[1].kind == "i" else ((1,), x[1]))) for at, x in enumerate(layouts)]
+        counted = [x.astype(FLOAT64) if x is not None and x.dtype.kind == "i" else x for x in row]
+        settings = {name: array_symbol(at, (), FLOAT64) for at, name in enumerate(names, len(row) + 1)}
+        skip, stores = array_symbol(len(row), (), BOOL), []
+        for array, new in elementwise.changes(formula, *counted, **settings, **dict(flags)):
+            value = as_symbol(new, np.dtype(np.float32))
+            stores.append((array, where(skip, array.astype(np.float32), value) if can_skip else value))
+        return Program(row[0].shape, stores, writer_for(device))
+    except Exception:  # if the fault is the formula's, the definition will raise it again
+        return None
+
+
+def _accepts(rows: list[Row], values: Array, skip: Array | None, *, formula: Any, **options: Any) -> Any:
+    if not is_ours(formula):
+        return Declined("its formula has been patched")
+    fits = can_generate(device_of(values)) and all([is_plain(row[0]) for row in rows])
+    return fits and all([_program_for(row, skip is not None, formula, **options) for row in rows])
+
+
+@elementwise.update_weights.kernel("cpu", accepts=_accepts)
+@elementwise.update_weights.kernel("cuda", accepts=_accepts)
+def update_weights_kernel(rows: list[Row], values: Array, skip: Array | None, **options: Any) -> None:
+    def launch() -> None:
+        shared = skip, *[values[index, ...] for index in range(len(values))]
+        with in_one_go():
+            for row in rows:
+                program = _program_for(row, skip is not None, **options)
+                assert program
+                program((*row, *shared))
+
+    watched(options["formula"].__name__, f"generated {device_of(values)} kernel", launch)()

@@ -1,0 +1,102 @@
+"""Ops that combine many elements into one: sums, extremes and the matrix product."""
+
+import math
+from typing import TypeAlias
+
+import numpy as np
+
+from tinygrad_gpt.backend import Array, DType, Shape, array_module, is_float, product, wide_dtype, widened
+from tinygrad_gpt.tensor.operation import Rule, op
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype, promote
+from tinygrad_gpt.tensor.spellings import takes_dim
+from tinygrad_gpt.tensor.tensor import Tensor
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+
+
+def axes_of(x: Array, axis: Axis) -> tuple[int, ...]:
+    if axis is None or (not x.ndim and axis in (0, -1)):  # numpy lets a lone number have one axis here
+        return tuple(range(x.ndim))
+    return np.lib.array_utils.normalize_axis_tuple(axis, x.ndim)
+
+
+def _spread(grad: Array, shape: Shape, axes: tuple[int, ...]) -> Array:
+    """Copy a reduced value back along the axes that were reduced."""
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return array_module(grad).broadcast_to(grad.reshape(kept), shape)
+
+
+@op
+def sum(x: Array, *, axis: Axis, keepdims: bool) -> Rule:
+    shape, axes = x.shape, axes_of(x, axis)
+    if is_float(x.dtype):  # float64, because numpy adds row after row, and a long float32 sum drifts
+        y = x.sum(axes, dtype=np.float64, keepdims=keepdims).astype(x.dtype)
+    else:
+        y = x.sum(axes, keepdims=keepdims)
+    return y, lambda grad: _spread(grad, shape, axes)
+
+
+@op
+def mean(x: Array, *, axis: Axis, keepdims: bool) -> Rule:
+    shape, axes = x.shape, axes_of(x, axis)
+    count = math.prod(shape[axis] for axis in axes)
+    y = x.mean(axes, dtype=np.float64, keepdims=keepdims).astype(float_dtype(x))
+    return y, lambda grad: _spread(widened(grad) / count, shape, axes)
+
+
+@op
+def var(x: Array, *, axis: Axis, keepdims: bool, ddof: int) -> Rule:
+    axes = axes_of(x, axis)
+    count = max(math.prod(x.shape[axis] for axis in axes) - ddof, 0)
+    centred = x.astype(np.float64) - x.mean(axes, dtype=np.float64, keepdims=True)  # float32 squares cancel or overflow
+    y = ((centred * centred).sum(axes, keepdims=keepdims) / count).astype(float_dtype(x))
+    return y, lambda grad: _spread(grad, centred.shape, axes) * centred * 2 / count
+
+
+@op
+def extreme(x: Array, *, which: str, axis: Axis, keepdims: bool) -> Rule:
+    """The "max" or the "min". Equal extremes share the gradient."""
+    axes = axes_of(x, axis)
+    y = getattr(x, which)(axes, keepdims=keepdims)
+
+    def backward(grad: Array) -> Array:
+        hit = x == _spread(y, x.shape, axes)
+        ties = hit.sum(axes, keepdims=True).clip(1, None).astype(wide_dtype(x.dtype))
+        return _spread(grad, x.shape, axes) * hit / ties
+
+    return y, backward
+
+
+@op
+def query(x: Array, *, which: str, axis: Axis, keepdims: bool) -> Rule:
+    """A reduction that has no gradient: "any", "all", "argmax" or "argmin"."""
+    return getattr(x, which)(axis=axis, keepdims=keepdims), None
+
+
+@op
+def matmul(a: Array, b: Array) -> Rule:
+    """`a @ b`, by numpy's rules: leading axes broadcast, and a vector is a row on the left, a column on the right."""
+    a, b = promote(a, b)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise ValueError(f"cannot multiply shapes {a.shape} @ {b.shape}: the left's columns must be the right's rows")
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    shape = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+
+    def backward_b(grad: Array) -> Array:
+        result = product(left.swapaxes(-1, -2), grad.reshape(shape))
+        return result[..., 0] if b.ndim == 1 else result
+
+    return product(a, b), lambda grad: product(grad.reshape(shape), right.swapaxes(-1, -2)), backward_b
+
+
+# An op's options are keywords, so these give them their places and their defaults.
+
+
+@takes_dim
+def sum_of(x: Tensor, axis: Axis = None, keepdims: bool = False, *, dtype: DType | None = None) -> Tensor:
+    return sum(x if dtype is None else x.to(dtype), axis=axis, keepdims=keepdims)
+
+
+@takes_dim
+def mean_of(x: Tensor, axis: Axis = None, keepdims: bool = False, *, dtype: DType | None = None) -> Tensor:
+    return mean(x if dtype is None else x.to(dtype), axis=axis, keepdims=keepdims)
