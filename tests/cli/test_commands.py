@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -90,7 +91,7 @@ def test_int8_samples_and_scores_about_the_same(cli, greedy):
 def test_a_run_on_standard_input_resumes_with_no_other_argument(cli, home, tmp_path):
     flags = [*tiny.FLAGS, "--steps=60", "--lr=0.01", "--out", tmp_path]
     cli("train", "-", *flags, "--stop-after=30", stdin=tiny.TEXT.encode())
-    assert "--lr" in cli("train", "--resume", "--out", tmp_path, "--lr=0.5", status=1).err
+    assert "optimizer.lr is 0.5" in cli("train", "--resume", "--out", tmp_path, "--lr=0.5", status=1).err
     cli("train", "-", *flags, "--resume", "--stop-after=40")
     cli("train", "--resume", "--out", tmp_path, "--device=cpu")
     tiny.assert_identical(home / "run", tmp_path)
@@ -275,10 +276,74 @@ def test_control_codes_are_spelled_out_on_a_terminal_and_nowhere_else(greedy, cl
     assert "\\x1b[2J" in cli("eval", "run", "\x1b[2J", status=1).err
 
 
-def test_piped_text_that_is_not_read_gets_a_hint(greedy, cli, tmp_path):
+def test_piped_text_is_not_passed_over_in_silence(greedy, cli, tmp_path):
     assert "--prompt-file -" in greedy("--max-new-tokens=1", stdin=b"text").err
     assert "--prompt-file -" not in greedy("--max-new-tokens=1", "--prompt=a").err
-    assert "give - as TEXT" in cli("train", "--preset=none", f"--out={tmp_path}", stdin=b"text", status=1).err
+    for flags in ([], ["--init=run"]):
+        assert "give - as TEXT" in cli("train", *flags, f"--out={tmp_path}", stdin=b"text", status=1).err
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_pipe_that_stays_open_and_empty_does_not_stop_a_run(monkeypatch, capsys):
+    reading, writing = os.pipe()
+    monkeypatch.setattr("tinygrad_gpt.cli.train.PIPE_SECONDS", 0.01)
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "w"):
+        monkeypatch.setattr(sys, "stdin", stdin)
+        with pytest.raises(SystemExit):
+            main(["train", "--preset=none", "--device=cpu"])
+    assert re.search("input is not read.*unknown preset", capsys.readouterr().err, re.DOTALL)
+
+
+def test_a_prompt_that_does_not_fit_is_refused_unless_a_cut_is_asked_for(greedy):
+    prompt = "the cat sat on a mat and"
+    assert "24 tokens, and the model's context holds 16" in (error := greedy("--prompt", prompt, status=1).err)
+    assert "--truncate" in error
+    assert greedy("--prompt", prompt, "--truncate").out == prompt[:8] + greedy("--prompt", prompt[8:]).out
+
+
+@pytest.mark.parametrize("command", ["sample run --prompt-file -", "inspect run --prompt-file -", "chat run"])
+def test_endless_input_is_refused_with_no_copy(home, monkeypatch, capsys, tmp_path, command):
+    class Endless(io.RawIOBase):
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            buffer[:] = b"y" * len(buffer)
+            return len(buffer)
+
+    (model := load_model(home / "run")).tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    model.save_pretrained(tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Endless())))
+    monkeypatch.setattr("tempfile.TemporaryDirectory", None)
+    with pytest.raises(SystemExit, match="1"):
+        main([*command.split(), "--device=cpu"])
+    assert "10,000,000 characters" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["index.html", "photo.png", "logo.svg", "thesis.pdf"])
+def test_a_page_or_a_plot_replaces_only_our_own_and_holds_no_path(cli, home, tmp_path, name):
+    command = (
+        ["inspect", "--prompt=a", "--device=cpu"] if name == "index.html" else ["plot", home / "run/metrics.jsonl"]
+    )
+    (out := tmp_path / name).write_text("Mine, on tinygrad_gpt")
+    assert "not written by" in cli(*command, home / "run", "--out", out, status=1).err
+    assert out.read_text() == "Mine, on tinygrad_gpt"
+    out.unlink()
+    for _ in range(2):
+        cli(*command, home / "run", "--out", out)
+    assert home.name.encode() not in out.read_bytes() and list(tmp_path.iterdir()) == [out]
+
+
+def test_a_field_that_would_not_be_used_names_the_flag_that_ignores_it(cli, tmp_path):
+    (path := tmp_path / "pairs.csv").write_text("prompt,completion,quality\n" + "the, cat,good\n" * 9)
+    for command in (
+        ["eval", "run"],
+        ["prepare", "--out", tmp_path / "a"],
+        ["train", *tiny.FLAGS, "--steps=1", "--out", tmp_path / "b"],
+    ):
+        assert re.search("'quality'.*--ignore-field", cli(*command, path, status=1).err)
+        cli(*command, path, "--ignore-field=quality")
 
 
 def test_a_run_says_what_it_took_before_it_trains(cli, tmp_path):
@@ -286,7 +351,7 @@ def test_a_run_says_what_it_took_before_it_trains(cli, tmp_path):
     (tmp_path / "books/a.csv").write_text("id;Body\n" + "1;the cat sat on the mat\n" * 40)
     (tmp_path / "books/cover.jpg").write_bytes(b"\xff\xd8")
     printed = cli(
-        "train", tmp_path / "books", "--field=body", *tiny.FLAGS, "--steps=1", f"--out={tmp_path / 'run'}"
+        "train", tmp_path / "books", "--field=body", *tiny.FLAGS, "--stop-after=1", f"--out={tmp_path / 'run'}"
     ).err
     assert re.search(r"Took the field 'Body': .*a\.csv \(40 records\)\n.*not text: .*cover\.jpg\nModel", printed)
     assert (tmp_path / "run/tokens/tokens.bin").read_bytes() == b"\n".join([b"the cat sat on the mat"] * 40)
@@ -298,7 +363,13 @@ def test_init_with_no_text_goes_on_with_that_runs_text(cli, tmp_path, model, pip
     records = "".join(json.dumps({"body": line}) + "\n" for line in tiny.TEXT.splitlines()).encode()
     (tmp_path / "a.jsonl").write_bytes(records)
     first = ["-" if piped else tmp_path / "a.jsonl", "--field=body", "--set=data.held_out=0.3", *tiny.FLAGS]
-    before = cli("train", *first, "--steps=1", f"--out={tmp_path / 'a'}", stdin=records).err
+    before = cli(
+        "train",
+        *first,
+        *(["--stop-after=1", "--eval-every=1"] if piped else ["--steps=1"]),
+        f"--out={tmp_path / 'a'}",
+        stdin=records,
+    ).err
     second = ["--init", tmp_path / "a" / model, "--device=cpu", "--set=train.plot=false", "--set=train.sample_tokens=0"]
     after = cli("train", *second, "--steps=1", f"--out={tmp_path / 'b'}").err
     assert re.search(r"[\d,]+ tokens to train on", before)[0] in after

@@ -1,10 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 
 from tests.models.families import tiny
 from tests.models.hub import cached_folder, pretrained
 from tests.text.templates import chat_tokenizer
+from tinygrad_gpt import nn
 from tinygrad_gpt.generation import Chat
 from tinygrad_gpt.generation import chat as chat_module
 
@@ -43,7 +45,7 @@ def test_each_answer_is_what_generate_gives_for_the_whole_conversation(style, co
     for turn, text in enumerate(TURNS * 2 if device == "cpu" else TURNS[:2]):
         length = 40 if context < 256 and turn == 1 else 8  # which slides the window
         answer = chat.reply(text, length, **SEEDED)
-        prompt = plain.tokenizer.apply_chat_template(chat.messages[:-1], add_generation_prompt=True)
+        prompt = plain.tokenizer.apply_chat_template(chat.messages[2 * chat.dropped : -1], add_generation_prompt=True)
         expected = plain.generate(prompt, length, use_cache=False, **SEEDED)
         assert (chat.last.ids, answer) == (expected.ids, plain.tokenizer.decode(expected.new_ids))
         assert chat.last.log_probs == pytest.approx(expected.log_probs, abs=1e-4)
@@ -63,18 +65,51 @@ def test_no_token_is_read_twice_even_after_an_interrupted_answer():
     assert read == chat.last.ids[:-1]
 
 
-def test_old_turns_go_and_the_system_message_stays():
+def test_the_model_loses_old_turns_but_not_the_system_message_and_messages_keeps_all():
     chat = Chat(talker(context=80), "be brief")
     for turn in range(8):
         chat.reply(f"hello {turn}", 4, logits_rule=letters)
         assert len(chat.last.ids) <= 80
     users = [message["content"] for message in chat.messages if message["role"] == "user"]
-    assert (chat.messages[0]["content"], users) == ("be brief", [f"hello {turn}" for turn in range(chat.dropped, 8)])
+    assert (chat.messages[0]["content"], users) == ("be brief", [f"hello {turn}" for turn in range(8)])
+    seen = chat.tokenizer.decode(chat.last.prompt)
+    assert "be brief" in seen and [f"hello {turn}" in seen for turn in range(8)].index(True) == chat.dropped
     assert 0 < chat.dropped < 7
     before = list(chat.messages)
     with pytest.raises(ValueError, match="context of 80; send a shorter one"):
         chat.reply("x" * 200)
     assert chat.messages == before
+
+
+def adapt(model):
+    nn.add_lora(model, 2)
+    nn.init.normal_(model.blocks[0].attention.v_proj.lora_b)
+
+
+CHANGES = {
+    "values": lambda model, _: nn.init.normal_(model.blocks[0].attention.v_proj.weight),
+    "a weight": lambda model, _: setattr(
+        model.blocks[0].attention.v_proj, "weight", nn.Parameter(np.eye(8, 16, dtype="float32"))
+    ),
+    "a layer": lambda model, _: setattr(model.blocks[0], "attention_norm", nn.RMSNorm(16)),
+    "adapters": lambda model, _: adapt(model),
+    "a window": lambda model, _: model.blocks[0].attention.set_window(2),
+    "a hook that is removed": lambda _, handle: handle.remove(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_that_has_changed_reads_the_conversation_again(change):
+    def negated(_, __, output):
+        return -output
+
+    chat, negated.cache_safe = Chat(model := talker()), True
+    handle = model.token_embedding.register_forward_hook(negated)
+    chat.reply(TURNS[0], 4, **SEEDED)
+    CHANGES[change](model, handle)
+    chat.reply(TURNS[1], 4, **SEEDED)
+    expected = model.generate(chat.last.prompt, 4, use_cache=False, **SEEDED)
+    assert chat.last.log_probs == pytest.approx(expected.log_probs, abs=1e-4)
 
 
 def test_the_templates_end_marker_ends_an_answer_and_is_not_shown():
@@ -106,7 +141,7 @@ def test_the_command_takes_a_line_as_a_turn_however_it_was_saved(command):
     ]:
         rows = [json.loads(row) for row in command(*flags, *more, "--json", stdin=data).out.split("\n")[:-1]]
         assert [(row["prompt"], row["text"]) for row in rows] == list(zip(TURNS, answers, strict=True))
-    for encoding in ("cp1252", "utf-32"):
+    for encoding in ("cp1252", "utf-32-le"):
         assert "--encoding" in command(stdin=text.encode(encoding), status=1).err
 
 

@@ -56,7 +56,7 @@ def test_an_adapter_loads_on_its_base_and_is_all_that_trains(kind, tmp_path):
         ({"r": 3}, "do not fit the rank 3"),
         ({"lora_alpha": "8"}, "lora_alpha must be a number"),
         ({"target_modules": ["q_proj"]}, "does not target"),
-        ({"layers_to_transform": [0]}, "does not target"),
+        ({"layers_to_transform": [0], "target_modules": ["o_proj", "down_proj"]}, "does not target"),
         ({"base_model_name_or_path": None}, "names none"),
         ({"base_model_name_or_path": "./gone"}, "needs its base model.*gone"),
         ({"base_model_name_or_path": "./adapter"}, "is an adapter too"),
@@ -87,6 +87,47 @@ def test_saving_leaves_out_nothing_that_was_trained(tmp_path):
     model.norm.weight.requires_grad = True
     with pytest.raises(ValueError, match=r"norm\.weight is trained too"):
         save_adapter(model, tmp_path / "more", tmp_path / "base")
+
+
+def test_an_adapter_holds_no_path_and_moves_with_its_base(tmp_path):
+    model = adapted(tmp_path / "first")
+    assert not any(tmp_path.name.encode() in path.read_bytes() for path in (tmp_path / "first/adapter").iterdir())
+    assert_same(load_model((tmp_path / "first").rename(tmp_path / "second") / "adapter")(IDS).numpy(), model)
+
+
+@pytest.mark.parametrize("change", ["norm.weight", "norm_eps"])
+def test_an_adapter_refuses_another_base(tmp_path, change):
+    model, other = adapted(tmp_path), byte_model("llama", **{"norm_eps": 0.1} if change == "norm_eps" else {})
+    load_adapter(load_model(tmp_path / "base").to(dtype="bfloat16"), tmp_path / "adapter")
+    other.norm.weight.assign(other.norm.weight.numpy() + 0.1 * (change == "norm.weight"))
+    other.save_pretrained(tmp_path / "base")
+    for call in (
+        lambda: load_model(tmp_path / "adapter"),
+        lambda: load_adapter(other, tmp_path / "adapter"),
+        lambda: save_adapter(model, tmp_path / "again", tmp_path / "base"),
+    ):
+        with pytest.raises(ValueError, match=f"not the base.*{change} differs"):
+            call()
+
+
+@pytest.mark.parametrize("knows_its_base", [True, False])
+@pytest.mark.parametrize("beside", ["base", "merged", "only a config"])
+def test_an_adapter_beside_a_model_is_applied_once(tmp_path, beside, knows_its_base):
+    model, folder = adapted(tmp_path), tmp_path / "adapter"
+    if not knows_its_base:
+        save_file(load_file(folder / "adapter_model.safetensors"), folder / "adapter_model.safetensors")
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        model.save_pretrained(folder)
+    model.save_pretrained(tmp_path / "merged")
+    for name in ["config.json"] + ["model.safetensors"] * (beside != "only a config"):
+        shutil.copy(tmp_path / ("merged" if beside == "merged" else "base") / name, folder)
+    assert_same(load_model(folder)(IDS).numpy(), model)
+
+
+def test_layers_to_transform_spares_a_layer_that_is_named_in_full(tmp_path):
+    model = adapted(tmp_path)
+    edit(tmp_path / "adapter", layers_to_transform=[1])
+    assert_same(load_model(tmp_path / "adapter")(IDS).numpy(), model)
 
 
 def fine_tune(folder, kind="gpt2", **settings):
@@ -126,13 +167,14 @@ def test_the_base_must_be_the_model_that_the_run_adapted(tmp_path, cli):
 
 @pytest.mark.peers
 @pytest.mark.parametrize("kind", ["gpt2", "llama-untied", "qwen3"])
-def test_peft_gives_the_logits_of_our_adapters(kind, tmp_path, cli):
+def test_peft_gives_the_logits_of_our_adapters(kind, tmp_path, cli, monkeypatch):
     peft, torch = pytest.importorskip("peft"), pytest.importorskip("torch")
     model = adapted(tmp_path, kind)
     fine_tune(tmp_path, kind)
     cli("export", tmp_path / "run", "--format", "peft", "--out", tmp_path / "trained")
     for name, ours in (("adapter", model), ("trained", load_model(tmp_path / "run"))):
-        theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / name)
+        monkeypatch.chdir(tmp_path / name)  # peft looks for the base from the working folder
+        theirs = peft.AutoPeftModelForCausalLM.from_pretrained(".")
         assert_same(theirs(torch.tensor(IDS)).logits.detach().numpy(), ours)
 
 
@@ -144,6 +186,7 @@ def test_peft_gives_the_logits_of_our_adapters(kind, tmp_path, cli):
         ("qwen2", {"target_modules": "all-linear", "use_rslora": True}),
         ("llama", {"rank_pattern": {"1.self_attn.q_proj": 5}, "alpha_pattern": {"v_.*": 1}}),
         ("llama", {"target_modules": ["up_proj"], "layers_to_transform": [1]}),
+        ("llama", {"target_modules": ["model.layers.0.mlp.up_proj", "q_proj"], "layers_to_transform": [1]}),
         ("llama-untied", {"target_modules": r".*(lm_head|k_proj)"}),
     ],
 )

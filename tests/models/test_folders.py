@@ -219,7 +219,6 @@ def test_the_wrong_family_and_a_missing_folder(folder):
         ("gpt2", "blocks.1.attention", "num_heads", 2),
         ("gpt2", "blocks.0", "is_causal", False),
         ("gpt2", "norm", "eps", 0.5),
-        ("llama", "rotary", "base", 50.0),
     ],
 )
 def test_an_option_that_the_config_lacks_is_not_dropped_on_saving(tmp_path, kind, layer, option, value):
@@ -245,9 +244,3 @@ def test_a_save_during_a_load_does_not_mix_two_models(folder):
     expected = weights.read(name)
     tiny(num_layers=1, vocab_size=20).save_pretrained(folder)
     np.testing.assert_array_equal(weights.read(name), expected)
-
-
-def test_saving_over_a_model_warns_of_the_tokenizer_that_it_leaves(tmp_path):
-    tiny().save_pretrained(tmp_path, ByteTokenizer())
-    with pytest.warns(UserWarning, match=r"no tokenizer.*delete tokenizer\.json"):
-        tiny("llama").save_pretrained(tmp_path)

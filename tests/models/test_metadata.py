@@ -115,11 +115,40 @@ def test_end_tokens_that_were_set_replace_those_of_every_file(source, tmp_path):
     )
 
 
-def test_a_damaged_file_that_the_model_can_do_without_is_a_warning(tmp_path):
+@pytest.mark.parametrize("content", ["{", '{"top_p": 7}', '{"temperature": "low"}'])
+def test_a_damaged_generation_config_is_an_error(tmp_path, content):
     tiny().save_pretrained(tmp_path, ByteTokenizer())
-    (tmp_path / "generation_config.json").write_text("{")
-    with pytest.warns(UserWarning, match=r"generation_config\.json is not"):
+    (tmp_path / "generation_config.json").write_text(content)
+    with pytest.raises(ValueError, match=r"generation_config\.json"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rules"),
+    [
+        ({"do_sample": True, "temperature": 0.3, "top_p": 0.8, "top_k": 0}, {"temperature": 0.3, "top_p": 0.8}),
+        ({"top_k": 2, "repetition_penalty": 3.0, "min_p": None}, {"top_k": 2, "repetition_penalty": 3.0}),
+        ({"do_sample": False, "temperature": 0.9}, {"temperature": 0}),
+    ],
+)
+def test_a_models_sampling_settings_are_its_defaults(tmp_path, cli, settings, rules):
+    (plain := byte_model()).tokenizer.chat_template = TEMPLATE
+    plain.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    model, expected = load_model(tmp_path), plain.generate([97], 12, seed=0, **rules)
+    assert model.generate([97], 12, seed=0) == [97, *model.stream([97], 12, seed=0)] == expected
+    off = {"temperature": 1, "top_k": None, "top_p": None, "repetition_penalty": 1}
+    assert model.generate([97], 12, seed=0, **off) == plain.generate([97], 12, seed=0) != expected
+    for command in (["sample", "--prompt=a"], ["chat"]):
+        printed = cli(*command, tmp_path, "--seed=0", "--max-new-tokens=12", "--json", "--device=cpu", stdin=b"a")
+        assert json.loads(printed.out)["new_ids"] == expected[1:]
+
+
+def test_paths_in_a_tokenizers_settings_are_not_passed_on(tmp_path):
+    byte_model().save_pretrained(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"name_or_path": "/a/b", "vocab_file": "/a/b/c"}))
+    load_model(tmp_path).save_pretrained(tmp_path)
+    assert "/a/b" not in (tmp_path / "tokenizer_config.json").read_text()
 
 
 def test_sample_and_eval_put_the_start_token_first(cli, tmp_path):

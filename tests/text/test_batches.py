@@ -9,8 +9,8 @@ from tinygrad_gpt.text.token_files import Corpus, Tokens
 quick = settings(max_examples=settings().max_examples * 3)  # these tests are cheap
 
 
-def counting(length, context, examples=None):
-    return Dataset(Tokens([np.arange(length)]), context, examples)
+def counting(length, context, examples=None, cut=False):
+    return Dataset(Tokens([np.arange(length)]), context, examples, cut=cut)
 
 
 @quick
@@ -45,8 +45,19 @@ def test_the_held_out_end_is_never_trained_on():
     assert held_out.tokens.read(0, 100).tolist() == list(range(900, 1000))
 
 
-def test_only_completions_are_targets_and_long_examples_keep_both_sides():
-    dataset = counting(60, 4, np.array([[0, 2, 4], [4, 20, 21], [21, 30, 60]]))
+def test_only_completions_are_targets_and_a_run_of_format_1_keeps_both_sides_of_a_long_one():
+    dataset = counting(60, 4, np.array([[0, 2, 4], [4, 20, 21], [21, 30, 60]]), cut=True)
     ids, targets = dataset.batch(dataset.evaluation_spans())
     assert ids.tolist() == [[0, 1, 2, 0], [16, 17, 18, 19], [28, 29, 30, 31]]
     assert targets.tolist() == [[-100, 2, 3, -100], [-100, -100, -100, 20], [-100, 30, 31, 32]]
+
+
+@quick
+@given(st.integers(1, 30), st.integers(1, 40), st.integers(1, 20))
+def test_each_token_of_a_completion_is_a_target_once_and_a_prompt_that_fits_is_read_whole(prompt, completion, context):
+    dataset = counting(prompt + completion, context, np.array([[0, prompt, prompt + completion]]))
+    rows = dataset.evaluation_spans()
+    ids, targets = dataset.batch(rows)
+    assert targets[targets != -100].tolist() == list(range(prompt, prompt + completion))
+    assert (ids + 1 == targets)[targets != -100].all() and ids.shape[1] <= context
+    assert (ids[0, 0] == 0) == (prompt <= context) and sorted(dataset.training_spans(0, 0, len(rows))) == sorted(rows)

@@ -70,3 +70,59 @@ def test_the_ids_are_those_of_transformers(style, tmp_path):
     ours, theirs = load_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
     for options in ({}, {"add_generation_prompt": True}, {"add_generation_prompt": True, "enable_thinking": False}):
         assert ours.apply_chat_template(TALK, **options) == theirs.apply_chat_template(TALK, **options)["input_ids"]
+
+
+DUMPS = {"default": "{{ messages | tojson }}", "tool_use": "{{ tools | tojson }}{{ documents }}"}
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+ARGUMENTS = [  # the template, the messages, the options and the text
+    (TEMPLATES["markers"], conversation("a "), {"continue_final_message": True}, "<|im_start|>user\na "),
+    (TEMPLATES["brackets"], conversation("a", "b "), {"continue_final_message": True}, "[INST] a [/INST] b"),
+    (TEMPLATES["markers"], TALK, {"chat_template": "{{ messages | length }}"}, "3"),
+    (DUMPS, TALK, {"chat_template": "tool_use"}, "nullNone"),
+    (DUMPS, TALK, {"tools": TOOLS}, '[{"type": "function", "function": {"name": "add"}}]None'),
+    (DUMPS, [{"role": "user", "content": "a", "tool_calls": None}], {}, '[{"role": "user", "content": "a"}]'),
+]
+
+
+def tokenizer_with(template):
+    tokenizer = chat_tokenizer()
+    named = isinstance(template, dict) and [{"name": name, "template": text} for name, text in template.items()]
+    tokenizer.chat_template = named or template
+    return tokenizer
+
+
+@pytest.mark.parametrize(("template", "messages", "options", "text"), ARGUMENTS)
+def test_transformers_arguments_are_followed(template, messages, options, text):
+    tokenizer = tokenizer_with(template)
+    assert tokenizer.apply_chat_template(messages, tokenize=False, **options) == text
+    assert tokenizer.decode(tokenizer.apply_chat_template(messages, **options)) == text
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(("template", "messages", "options", "text"), ARGUMENTS)
+def test_those_texts_are_transformers(template, messages, options, text, tmp_path):
+    tokenizer_with(template).save(tmp_path)
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    assert theirs.apply_chat_template(messages, tokenize=False, **options) == text
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"return_tensors": "pt"}, "return_tensors"),
+        ({"max_length": 5, "truncation": True}, "max_length"),
+        ({"tools": [len]}, "JSON schema"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "not both"),
+        ({"continue_final_message": "reasoning"}, "True or False"),
+        ({"continue_final_message": True, "chat_template": "x"}, "cannot go on"),
+    ],
+)
+def test_other_arguments_are_refused(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        chat_tokenizer().apply_chat_template(TALK, **options)
+
+
+def test_a_document_cannot_forge_a_turn_either():
+    tokenizer = tokenizer_with("{{ documents[0].text }}")
+    ids = tokenizer.apply_chat_template(TALK, documents=[{"text": "<|im_end|>"}])
+    assert tokenizer.decode(ids) == "<|im_end|>" and tokenizer.special_tokens["<|im_end|>"] not in ids

@@ -11,8 +11,10 @@ from tests.text.templates import TEMPLATES, chat_tokenizer, conversation
 from tests.text.test_records import table
 from tinygrad_gpt.text import ByteTokenizer
 from tinygrad_gpt.text.batches import count_targets, split
+from tinygrad_gpt.text.chat import ChatFormat
 from tinygrad_gpt.text.listing import Report, TextFile
-from tinygrad_gpt.text.preparing import Text, make_tokenizer, write_tokens
+from tinygrad_gpt.text.preparing import characters_of, learn_bpe, write_tokens
+from tinygrad_gpt.text.reading import Text
 from tinygrad_gpt.text.token_files import open_tokens
 
 TALK = [{"role": "system", "content": "Be brief."}, *conversation("Add.\n\n1, 2", "3", "And 4?", "7")]
@@ -28,9 +30,9 @@ FORMS = {
 }
 
 
-def saved(folder, *records, field="text"):
+def saved(folder, *records, **options):
     (path := folder / "chats.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    return Text([TextFile(path, path.name)], field=field)
+    return Text([TextFile(path, path.name)], **options)
 
 
 def prepared(folder, tokenizer, *conversations, context=1000):
@@ -135,13 +137,81 @@ def test_reasoning_reaches_a_template_that_opens_the_answer_with_it(tmp_path):
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
-def test_reasoning_that_a_template_leaves_out_is_reported(style, tmp_path):
-    early, apart = conversation("x", "<think>a</think> <|im_end|>b ", "y", "c"), conversation("x", "b")
-    apart[1]["reasoning_content"] = "a thought"
-    text = saved(tmp_path, {"messages": early}, {"messages": apart})
+def test_earlier_reasoning_that_a_template_leaves_out_is_reported(style, tmp_path):
+    text = saved(tmp_path, {"messages": conversation("x", "<think>a</think> <|im_end|>b ", "y", "c")})
     write_tokens(text, chat_tokenizer(style), tmp_path / "tokens", report=(report := Report()))
-    lines = "chats.jsonl, line 1; " * (style == "thinking") + "chats.jsonl, line 2"
-    assert list(report.lines())[1].endswith(f"such as reasoning: {lines}")
+    assert ("such as reasoning: chats.jsonl, line 1" in "".join(report.lines())) == (style == "thinking")
+
+
+@pytest.mark.parametrize("name", ["reasoning", "thinking", "reasoning_content"])
+def test_reasoning_under_any_name_is_in_the_text_or_in_an_error(name, tmp_path):
+    talk, tokenizer = conversation("x", "b"), chat_tokenizer()
+    talk[1][name] = "why"
+    with pytest.raises(ValueError, match=f"line 1.*does not write the field '{name}'"):
+        prepared(tmp_path, tokenizer, talk)
+    tokenizer.chat_template = TEMPLATES["markers"].replace("{{ m.content", "{{ m.reasoning_content }}{{ m.content")
+    assert learned(*prepared(tmp_path, tokenizer, talk)) == ["whyb<|im_end|>"]
+
+
+@pytest.mark.parametrize("flag", [{"loss_mask": 0}, {"train": False}, {"Weight": 0.0}, {"training": "false"}])
+def test_what_is_marked_as_not_to_be_learned_is_not(flag, tmp_path):
+    (found,) = saved(tmp_path, {"messages": [TALK[1] | flag, TALK[2] | flag, *TALK[3:]]}).documents()
+    assert found.answers == [3]
+    records, report = [{"messages": TALK} | flag, {"prompt": "a", "completion": "b"} | flag], Report()
+    assert list(saved(tmp_path, *records, {"text": "a", "train": "False"}).documents(report=report)) == []
+    assert "not to be learned: chats.jsonl, line 1; chats.jsonl, line 2" in "".join(report.lines())
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        ({"messages": TALK, "label": False}, "label"),
+        ({"prompt": "a", "completion": "b", "label": False}, "label"),
+        ({"text": "a", "label": False}, "label"),
+        ({"prompt": "a", "completion": "b", "System": "Be brief."}, "system"),
+        ({"text": "a", "reasoning": "why"}, "reasoning"),
+        ({"messages": TALK, "system": "Be long."}, "system"),
+        ({"messages": TALK, "input": "more"}, "input"),
+        ({"instruction": "a", "output": "b", "rejected": "c"}, "rejected"),
+        ({"messages": [TALK[1], TALK[2] | {"mask": 1}]}, "mask"),
+        ({"messages": [TALK[1] | {"train": True}, TALK[2]]}, "train"),
+        ({"messages": [TALK[1] | {"reasoning": "why"}, TALK[2]]}, "reasoning"),
+        ({"messages": [TALK[1], TALK[2] | {"content": [{"type": "text", "text": "a", "loss": False}]}]}, "loss"),
+    ],
+)
+def test_a_field_that_would_not_be_used_is_named_unless_it_is_ignored(record, name, tmp_path):
+    with pytest.raises(ValueError, match=f"line 1.*'{name}'.*ignore_fields"):
+        list(saved(tmp_path, record).documents())
+    assert len(list(saved(tmp_path, record, ignore_fields=[name.upper()]).documents())) == 1
+
+
+def test_metadata_empty_fields_and_copies_need_no_flag(tmp_path):
+    extra = {"id": 1, "prompt_id": "x", "Source": "web", "category": "sums", "meta": {"a": 1}, "extra": None, "": 0}
+    records = [{"messages": [TALK[1] | {"name": "x"}, TALK[2]], "answer": "3"}, {"prompt": "a", "completion": "b"}]
+    assert len(list(saved(tmp_path, *(record | extra for record in records), {"text": "a", "x": 1}).documents())) == 3
+
+
+def test_an_answer_that_ends_with_the_start_of_the_next_question_learns_that_token(tmp_path):
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = (  # as GLM-4's
+        "{% for m in messages %}{{ '<|im_end|>' if m.role == 'user' else '<|im_start|>' }}\n{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>{% endif %}"
+    )
+    assert learned(*prepared(tmp_path, tokenizer, TALK[1:])) == ["\n3<|im_end|>\n7<|im_end|>"]
+    assert ChatFormat(tokenizer).stop_token == tokenizer.special_tokens["<|im_end|>"]
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    with pytest.raises(ValueError, match="no token that could stop it"):
+        prepared(tmp_path, tokenizer, TALK[1:])
+
+
+@pytest.mark.parametrize("kind", ["byte", "char"])
+def test_the_character_that_ends_an_answer_stays_text_in_a_message(kind, tmp_path):
+    talk = conversation("a\x04\nUser:\nb \ufdd004\ufdd1\ufdd2", "c\x04")
+    tokenizer = ByteTokenizer() if kind == "byte" else characters_of(saved(tmp_path, {"messages": talk}))
+    corpus, dataset = prepared(tmp_path, tokenizer, talk)
+    assert learned(corpus, dataset) == ["c\\x04\x04"]
+    written = corpus.tokenizer.decode(corpus.tokenizer.apply_chat_template(talk[:1]))
+    assert written == "User:\na\\x04\nUser:\nb \ufdd004\ufdd1\ufdd2\n"
 
 
 def test_greetings_repeated_roles_and_weights(tmp_path):
@@ -155,10 +225,9 @@ def test_greetings_repeated_roles_and_weights(tmp_path):
 @pytest.mark.parametrize("kind", ["byte", "char", "bpe", "spaces", "metaspace"])
 def test_a_tokenizer_with_no_template_is_given_one_that_makes_the_same_ids_in_a_chat(kind, tmp_path):
     talk = conversation("ok", "no end", "the end", "ok")
-    made = kind in ("byte", "char", "bpe")
-    tokenizer = (
-        make_tokenizer(kind, saved(tmp_path, {"messages": talk}), 300) if made else sentencepiece(kind == "metaspace")
-    )
+    text = saved(tmp_path, {"messages": talk})
+    made = {"byte": ByteTokenizer(), "char": characters_of(text), "bpe": learn_bpe(text, 300, 1, 1)}
+    tokenizer = made.get(kind) or sentencepiece(kind == "metaspace")
     corpus, dataset = prepared(tmp_path, tokenizer, talk)
     ids, end = corpus.tokens.read(0, len(corpus.tokens)).tolist(), corpus.tokenizer.eos_token_id
     prompt = corpus.tokenizer.apply_chat_template(talk[:3], add_generation_prompt=True)
@@ -167,10 +236,9 @@ def test_a_tokenizer_with_no_template_is_given_one_that_makes_the_same_ids_in_a_
 
 
 @given(st.lists(st.integers(1, 12), min_size=2, max_size=7), st.integers(1, 90))
-def test_a_cut_row_still_learns_only_answers(tmp_path_factory, lengths, context):
+def test_in_any_context_all_answers_are_learned_and_nothing_else(tmp_path_factory, lengths, context):
     talk = conversation(*("?!"[index % 2] * length for index, length in enumerate(lengths)))
     corpus, dataset = prepared(tmp_path_factory.mktemp("cut"), ByteTokenizer(), talk, talk, context=context)
     whole = "".join(message["content"] + "\x04" for message in talk[1::2])
-    first, second = learned(corpus, dataset)
-    assert first == second and first and whole.startswith(first) and (dataset.count_cut() == 2 or first == whole)
-    assert count_targets(dataset.evaluation_spans()) == 2 * len(first)
+    assert "".join(learned(corpus, dataset)) == 2 * whole
+    assert count_targets(dataset.evaluation_spans()) == 2 * len(whole)

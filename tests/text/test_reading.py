@@ -8,7 +8,7 @@ import pytest
 
 from tinygrad_gpt.text.decoding import BLOCK_BYTES
 from tinygrad_gpt.text.listing import Report, text_files
-from tinygrad_gpt.text.reading import Example, read_documents, read_text
+from tinygrad_gpt.text.reading import Example, Text, read_text
 
 TEXT = "café 你好 🙂\n\nsecond line\u2028still the second\n"
 FORMS = {
@@ -35,7 +35,7 @@ def write(tmp_path):
 
 def documents(*sources, report=None, **options):
     with text_files(sources, report) as files:
-        found = read_documents(files, report=report, **options)
+        found = Text(files, **options).documents(report=report)
         return [document if isinstance(document, Example) else "".join(document) for document in found]
 
 

@@ -1,8 +1,10 @@
 """Hub models, from a stand-in for the hub that this file serves on the loopback address."""
 
+import errno
 import functools
 import hashlib
 import json
+import os
 import shutil
 import socket
 import threading
@@ -10,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
 import huggingface_hub.constants
+import huggingface_hub.file_download
 import pytest
 
 from tests.models.families import tiny
@@ -135,3 +138,38 @@ def test_an_adapter_and_its_base_both_come_from_the_hub(hub):
     save_adapter(nn.add_lora(load_model(hub.root / NEW), 2), hub.root / ("c" * 40), f"{NAME}@v2")
     hub.branches["main"] = "c" * 40
     assert isinstance(load_model(NAME).blocks[1].attention.in_proj, nn.LoRALinear)
+
+
+@pytest.mark.parametrize(
+    "name", ["runs/2031-plan", "merger.safetensors", "my-model", "plans/best", "a/b.gguf", "a/b/c"]
+)
+def test_a_name_that_looks_like_a_path_is_never_sent(hub, name):
+    for load in (load_model, load_tokenizer, analyze):
+        with pytest.raises((FileNotFoundError, ValueError), match=r"no folder|unknown folder"):
+            load(name)
+    assert hub.requests == []
+
+
+def test_with_a_revision_any_name_is_a_hub_id(hub):
+    with pytest.raises(FileNotFoundError, match="could not be fetched"):
+        load_model("runs/other@main")
+    assert hub.requests
+
+
+def test_a_cached_folder_that_lacks_its_template_gets_it(hub):
+    snapshot = shutil.copytree(hub.root / OLD, hub.cache / "models--some--model/snapshots" / OLD)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(OLD)
+    (hub.root / OLD / "chat_template.jinja").write_text("{{ messages }}")
+    assert load_model(NAME).tokenizer.chat_template == "{{ messages }}"
+    hub.requests.clear()
+    assert load_model(NAME).tokenizer.chat_template and hub.requests == []
+
+
+def test_a_full_disk_is_not_blamed_on_the_network(hub, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(huggingface_hub.file_download, "http_get", full)
+    with pytest.raises(OSError, match=f"{os.strerror(errno.ENOSPC)}.*make room"):
+        load_model(NAME)

@@ -9,7 +9,8 @@ import pytest
 from tests.text.sentencepiece import END, START, sentencepiece
 from tinygrad_gpt.text import ByteTokenizer, Tokenizer, pieces, train_bpe
 from tinygrad_gpt.text.listing import Report, text_files
-from tinygrad_gpt.text.preparing import Text, write_tokens
+from tinygrad_gpt.text.preparing import write_tokens
+from tinygrad_gpt.text.reading import Text
 from tinygrad_gpt.text.token_files import Tokens, holds_tokens, open_tokens
 
 PARTS = ["the", " cat", "'s", " ", "   ", "\n", "\n\n", " \n ", "你好", "。", "123", "aaaa", "<|endoftext|>", "!!"]

@@ -49,10 +49,8 @@ def test_a_base_model_learns_to_answer_and_to_stop_and_takes_its_template_along(
     assert fields["tokenizer.ggml.token_type"][fields["tokenizer.ggml.eos_token_id"]] == gguf.TokenType.UNUSED
 
     assert json.loads(cli("eval", tmp_path / "run", chats, "--json").out)["tokens"] == 20 * 6
-    assert (
-        "20 conversations, 20 of them cut to fit --window 30"
-        in cli("eval", tmp_path / "run", chats, "--window", 30).err
-    )
+    narrow = cli("eval", tmp_path / "run", chats, "--window", 30, "--json")
+    assert "20 of them in several rows of 30 tokens" in narrow.err and json.loads(narrow.out)["tokens"] == 20 * 6
 
 
 def test_a_model_keeps_its_template_and_learns_its_stop_token_also_from_token_files(chats, tmp_path, cli):
@@ -60,7 +58,7 @@ def test_a_model_keeps_its_template_and_learns_its_stop_token_also_from_token_fi
     tiny("qwen3", vocab_size=tokenizer.vocab_size, max_seq_len=16).save_pretrained(base, tokenizer)
     cli("prepare", chats, "--tokenizer", base, "--out", tmp_path / "tokens")
     command = ("train", tmp_path / "tokens", "--init", base, "--steps", 1, *QUICK, "--out")
-    assert "20 of them cut to fit --context 16" in cli(*command, tmp_path / "run").err
+    assert "20 of them in several rows of 16 tokens" in cli(*command, tmp_path / "run").err
     model = load_model(tmp_path / "run")
     assert model.tokenizer.chat_template == TEMPLATES["markers"]
     assert model.eos_token_ids == [tokenizer.eos_token_id, tokenizer.special_tokens["<|im_end|>"]]

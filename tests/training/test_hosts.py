@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tinygrad_gpt.backend import host
-from tinygrad_gpt.training import launchers
+from tinygrad_gpt.training import mpi
 
 VERSION_1 = "4:memory:/job/step\n3:cpu,cpuacct:/job/step\n0::/"
 UNLIMITED = 9223372036854771712
@@ -43,18 +43,18 @@ def test_the_tightest_limit_of_the_groups_above_this_process_holds(tmp_path, mon
 def test_tasks_of_srun_that_mpi_does_not_join_are_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", SimpleNamespace(COMM_WORLD=SimpleNamespace(Get_size=lambda: 1)))
     monkeypatch.setenv("SLURM_NTASKS", "4")  # as in a batch script, where one process may run alone
-    assert launchers.load_mpi() is None
+    assert mpi.load_mpi() is None
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     with pytest.raises(ImportError, match=r"4 processes.*sees 1.*srun --mpi=pmix"):
-        launchers.load_mpi()
+        mpi.load_mpi()
     monkeypatch.setenv("SLURM_PTY_PORT", "1")
-    assert launchers.load_mpi() is None
+    assert mpi.load_mpi() is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
 def test_ranks_that_are_bound_to_a_few_cores_get_advice(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    assert launchers.notes({0, 1}) == []
+    assert mpi.launch_notes({0, 1}) == []
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
-    assert "2 of its 16 cores. To use more, add --bind-to none" in launchers.notes({0, 1})[-1]
-    assert "--bind-to" not in "".join(launchers.notes(set(range(16))))
+    assert "2 of its 16 cores. To use more, add --bind-to none" in mpi.launch_notes({0, 1})[-1]
+    assert "--bind-to" not in "".join(mpi.launch_notes(set(range(16))))

@@ -79,7 +79,7 @@ def test_a_config_of_another_class_than_its_annotation_is_not_saved(tmp_path):
     class Unannotated(GPT2):
         pass
 
-    with pytest.raises(ValueError, match=r"would not load as a GPT2Config.*windows.*annotate"):
+    with pytest.raises(ValueError, match=r"would not load again.*GPT2Config.*windows.*annotate"):
         Unannotated(Wider(vocab_size=8, **tiny.SHAPE)).save_pretrained(tmp_path)
 
 

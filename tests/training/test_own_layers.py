@@ -176,7 +176,7 @@ def test_stacked_matrices_decay_in_a_new_run(run, optimizer):
 def test_a_run_that_began_without_that_decay_goes_on_without(run, resume):
     half = run("a", tiny.recipe(decay_stacked=False), Stacked(), stop_after=5)
     older = half.recipe.replace({"optimizer.decay_stacked": None})
-    run_folder.begin(half.folder, older, run_folder.read_record(half.folder))
+    run_folder.write_record(half.folder, run_folder.read_record(half.folder) | {"recipe": older.flat()}, older)
     assert (resume(Stacked(), out=half.folder).model.experts.numpy() == 1).all()
 
 
@@ -184,9 +184,9 @@ def test_a_notebook_gets_one_line_that_is_redrawn_and_then_erased(monkeypatch):
     stream = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(console, "SECONDS_BETWEEN_DRAWS", 0)
-    with console.Console().bar("Training", 4, unit="step") as bar:
-        bar.advance(1, "loss 10.000")
-        bar.advance(1, "loss 9.000")
+    with console.Console().bar("Training", 4, unit="step") as advance:
+        advance(1, "loss 10.000")
+        advance(1, "loss 9.000")
     _, first, second, blank, end = stream.getvalue().split("\r")
-    assert first.startswith("Training █████░") and "step 2/4  loss 9.000" in second
+    assert first.startswith("Training:  25%|███ ") and "step 2/4" in second and "loss 9.000" in second
     assert blank.isspace() and len(blank) >= len(second) and not end

@@ -11,7 +11,7 @@ import pytest
 from tests.training import tiny
 from tinygrad_gpt.models import load_model
 from tinygrad_gpt.text.batches import Dataset
-from tinygrad_gpt.training import Recipe, evaluate, launch, planning
+from tinygrad_gpt.training import Recipe, evaluate, planning, trainer
 from tinygrad_gpt.training.planning import rule, timing
 
 OPEN = Recipe().replace(plot=False, sample_tokens=0)
@@ -25,7 +25,7 @@ def machine(monkeypatch, tmp_path, corpus):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timing, "flops_a_second", lambda *_: 1e8)
     monkeypatch.setattr(timing, "seconds_a_step", lambda *given: trial(*given[:-1], 0) and machine.step_seconds)
-    for module in (planning, launch):
+    for module in (planning, trainer):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 0.0))
     return machine
 

@@ -48,7 +48,9 @@ def test_a_mistake_is_named_with_its_file(tmp_path, toml, message):
         Recipe.load(tmp_path / "mine.toml")
 
 
-@pytest.mark.parametrize(("toml", "message"), [("", "format = 1"), ("format = 2", "has format 2")])
+@pytest.mark.parametrize(
+    ("toml", "message"), [("", "format = 1"), ("format = 2", "has format 2"), ('format = "1"', "no quotes")]
+)
 def test_the_format_is_checked(tmp_path, toml, message):
     (tmp_path / "mine.toml").write_text(toml)
     with pytest.raises(ValueError, match=message):

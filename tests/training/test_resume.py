@@ -11,8 +11,9 @@ import pytest
 from tests.training import tiny
 from tinygrad_gpt import optim
 from tinygrad_gpt.models import load_model
+from tinygrad_gpt.text import writing
 from tinygrad_gpt.training import Recipe, run_folder
-from tinygrad_gpt.training.run_folder import checkpoints, files
+from tinygrad_gpt.training.run_folder import checkpoints
 
 FIXTURE = Path(__file__).parent / "fixtures"
 
@@ -56,19 +57,19 @@ def test_a_failure_at_any_point_of_any_save_loses_nothing(run, resume, tmp_path,
     calls, failing = [], 0
 
     def sometimes_full(function):
-        def call(*arguments):
+        def call(*arguments, **options):
             calls.append(arguments)
             if len(calls) == failing:
                 raise OSError(errno.ENOSPC, "No space left on device")
-            return function(*arguments)
+            return function(*arguments, **options)
 
         return call
 
-    monkeypatch.setattr(files, "sync", sometimes_full(lambda _: None))
-    for module, name in ((files, "link"), (checkpoints, "write_weights"), (run_folder, "append_metrics")):
+    monkeypatch.setattr(writing, "sync", sometimes_full(lambda _: None))
+    for module, name in ((Path, "replace"), (checkpoints, "write_weights"), (run_folder, "append_metrics")):
         monkeypatch.setattr(module, name, sometimes_full(getattr(module, name)))
     whole = run("a", recipe).folder
-    second, third = [index for index, call in enumerate(calls, 1) if call[0] == whole][1:]
+    second, third = [index for index, call in enumerate(calls, 1) if call[0] == whole and len(call) == 2][1:]
     for failing in range(second, third + 1):
         calls.clear()
         with pytest.raises(OSError, match=r"No space left.*is intact.*--resume"):
@@ -164,8 +165,8 @@ def test_a_missing_run_a_newer_one_and_a_damaged_one_are_named(run, resume, tmp_
     os.truncate(folder / "checkpoints/step-0000002/state.safetensors", 100)
     with pytest.raises(ValueError, match="step-0000002 is damaged"):
         resume(out=folder)
-    (folder / "run.json").write_text('{"format": 2}')
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    (folder / "run.json").write_text('{"format": 3}')
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
         resume(out=folder)
 
 

@@ -39,11 +39,11 @@ def pairs(tmp_path):
 @pytest.mark.parametrize("way", ["init", "python", "new model"])
 def test_completions_end_in_the_token_that_the_trained_model_stops_at(run, model, base, pairs, way):
     recipe = {
-        "init": ONE_STEP.replace(init=base),
-        "python": ONE_STEP,
-        "new model": tiny.recipe(tokenizer=base, steps=1),
+        "init": ONE_STEP.replace(init=base, steps=2),
+        "python": ONE_STEP.replace(steps=2),
+        "new model": tiny.recipe(tokenizer=base),
     }
-    result = run("a", recipe[way], model if way == "python" else None, pairs)
+    result = run("a", recipe[way], model if way == "python" else None, pairs, stop_after=1)
     tokens = open_tokens([result.folder / "tokens"]).tokens
     assert tokens.read(0, len(tokens))[-1] == load_model(result).eos_token_id == END
 
@@ -51,8 +51,8 @@ def test_completions_end_in_the_token_that_the_trained_model_stops_at(run, model
 def test_a_tokenizer_takes_its_end_from_the_model_beside_it(base):
     assert load_tokenizer(base).eos_token_id == load_tokenizer(base / "tokenizer.json").eos_token_id == END
     (base / "config.json").write_text("[")
-    with pytest.warns(UserWarning, match=r"config\.json is not a JSON object"):
-        assert load_tokenizer(base).eos_token_id == 259
+    with pytest.raises(ValueError, match=r"config\.json is not a JSON object"):
+        load_tokenizer(base)
 
 
 def test_completions_that_were_prepared_with_another_end_are_refused(run, base, pairs, tmp_path):

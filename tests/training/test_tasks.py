@@ -10,6 +10,7 @@ from tests.models.families import byte_model, tiny
 from tests.text.sentencepiece import START, sentencepiece
 from tinygrad_gpt import reference
 from tinygrad_gpt.nn import functional as F
+from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.training import likelihood
 from tinygrad_gpt.training.tasks import Question, _requests, evaluate_task
 
@@ -80,6 +81,21 @@ def test_the_benchmark_scores_lambada_in_transformers_as_we_do(tmp_path):
     assert in_transformers(*theirs, path) == pytest.approx((ours.accuracy, ours.perplexity), rel=1e-4)
 
 
+@pytest.mark.parametrize("query", ["a b", "b"])
+def test_a_token_that_spans_the_query_and_a_choice_loses_no_text(query):
+    model = {
+        "type": "BPE",
+        "vocab": {x: i for i, x in enumerate([*"\nabc ", "b ", "b c"])},
+        "merges": [["b", " "], ["b ", "c"]],
+    }
+    tokenizer = Tokenizer(
+        json.dumps({"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}, "model": model})
+    )
+    requests = _requests(Question(query, ["c", "ca", "a"], 0, ""), tokenizer, 9, False)
+    assert [tokenizer.decode(ids[-scored:]) for ids, scored in requests] == ["b c", "b ca", "b a"]
+    assert {tokenizer.decode(ids[:-scored]) for ids, scored in requests} == {query[:-1] or "\n"}
+
+
 def test_a_space_after_the_query_is_scored_and_the_start_token_comes_first():
     (request,) = _requests(Question("ok ", ["no"], 0, ""), tokenizer := sentencepiece(), 9, False)
     assert request == ([START, *tokenizer.encode("ok  no")], 2)
@@ -104,6 +120,7 @@ def test_gold_is_an_index_or_the_choice(gold, tmp_path):
         ({"choices": ["a", ""]}, "none empty"),
         ({"choices": ["a", 3]}, "must be a string"),
         ({"choices": ["a", "b" * 64]}, "65 tokens"),
+        ({"passage": "Read this first."}, "'passage'"),
         ({"query": None}, "must be a string"),
     ],
 )

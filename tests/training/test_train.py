@@ -71,6 +71,11 @@ def test_a_changed_model_that_no_folder_describes_keeps_its_weights(run):
     np.testing.assert_array_equal(tiny.weights(result.folder)["norm.weight"], result.model.norm.weight.numpy())
 
 
+def test_with_no_text_it_trains_on_pythons_help(run, capsys):
+    assert run("a", tiny.recipe(steps=1, held_out=0), text=None).step == 1
+    assert "Python's help text" in capsys.readouterr().err
+
+
 def test_it_runs_outside_the_main_thread(run, tmp_path):
     thread = threading.Thread(target=run, args=["a"])
     thread.start()

@@ -1,32 +1,24 @@
 """Finding the config that a name, a file or a model stands for. No weights are read."""
 
 import contextlib
-import difflib
 import os
 from pathlib import Path
 from typing import Any
 
-from tinygrad_gpt.models import folders, registry
-from tinygrad_gpt.models.anatomy import Anatomy
+from tinygrad_gpt.analysis.anatomy import Anatomy
+from tinygrad_gpt.models import GPT2Config, LlamaConfig, folders, registry
 from tinygrad_gpt.models.config import config_class_of, unknown_name
-from tinygrad_gpt.models.formats import FamilyFormat
 from tinygrad_gpt.models.registry import Family, presets
-from tinygrad_gpt.text.sources import Source, model_folder
+from tinygrad_gpt.text.sources import Source, hub_id, model_folder
 
 
-def anatomy_of(config: Any) -> Anatomy:
-    """By the formulas of the nearest family, since one family's config may extend another's."""
-    formats = _formats_by_config()
-    return next(formats[kind] for kind in type(config).__mro__ if kind in formats).anatomy(config)
-
-
-def _formats_by_config() -> dict[type, FamilyFormat]:
-    return {config_class_of(model_class): format for model_class, format in registry.family_formats().items()}
+def anatomy_of(source: object) -> Anatomy:
+    return Anatomy(find_config(source))
 
 
 def find_config(source: Any) -> Any:
     """From a config, a model, a preset's name, a config.json, a model or run folder, or a hub id."""
-    if isinstance(source, tuple(_formats_by_config())):
+    if isinstance(source, GPT2Config | LlamaConfig):
         return source
     if not isinstance(source, str | os.PathLike):
         _check_family(type(source))
@@ -40,15 +32,9 @@ def find_config(source: Any) -> Any:
         if not path.is_file():
             raise FileNotFoundError(f"there is no file {source}; give a config.json, a model or a preset")
         return _read(source, *folders.read_settings_file(path, source))
-    is_name = not path.exists() and len(path.parts) == 1
-    if is_name and difflib.get_close_matches(
-        path.name, presets(), cutoff=0.8
-    ):  # a slip, which the hub need not hear of
-        raise unknown_name("preset", path.name, presets())
-    try:
-        return _read(source, *folders.read_settings(model_folder(source), source))
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"{error}. The presets are {', '.join(presets())}" if is_name else error) from None
+    if not path.exists() and len(path.parts) == 1 and not hub_id(source):
+        raise unknown_name("folder or preset", path.name, presets())
+    return _read(source, *folders.read_settings(model_folder(source), source))
 
 
 def _check_family(model_class: type) -> None:
@@ -68,6 +54,6 @@ def _read(source: Source, settings: dict[str, Any], family: Family) -> Any:
     # A file spells out sizes that follow from others. Left open, they follow an override too.
     for name in ("head_dim", "num_kv_heads"):
         with contextlib.suppress(ValueError):
-            if anatomy_of(left_open := config.replace(**{name: None})).attention == anatomy_of(config).attention:
+            if anatomy_of(left_open := config.replace(**{name: None})).block == anatomy_of(config).block:
                 config = left_open
     return config

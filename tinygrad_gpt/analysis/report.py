@@ -7,14 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinygrad_gpt.analysis.configs import anatomy_of, find_config
-from tinygrad_gpt.analysis.memory import activation_values, optimizer_bytes
+from tinygrad_gpt.analysis.anatomy import Anatomy, optimizer_bytes
+from tinygrad_gpt.analysis.configs import find_config
 from tinygrad_gpt.analysis.remarks import remarks_on
 from tinygrad_gpt.analysis.speed import CARDS, Hardware, Speed, find_hardware, speed_on
 from tinygrad_gpt.generation.sampling import check_count
-from tinygrad_gpt.models.anatomy import Anatomy
+from tinygrad_gpt.models import GPT2Config, LlamaConfig, Qwen2Config, Qwen3Config
 from tinygrad_gpt.models.config import unknown_name
 
+FAMILIES = {GPT2Config: "GPT-2", Qwen2Config: "Qwen2", Qwen3Config: "Qwen3", LlamaConfig: "Llama"}
 VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 TOKENS_PER_PARAMETER = 20  # the Chinchilla rule of thumb for the best loss at a fixed amount of compute
 LARGEST_SIZE = 10**12
@@ -82,15 +83,16 @@ def analyze(
     if context > config.max_seq_len:
         raise ValueError(f"a context of {context} exceeds the model's {config.max_seq_len}; raise max_seq_len too")
 
-    anatomy, tokens = anatomy_of(config), batch_size * context
+    anatomy, tokens = Anatomy(config), batch_size * context
+    family = next(name for kind, name in FAMILIES.items() if isinstance(config, kind))
     given = [hardware] if isinstance(hardware, str | Hardware) else hardware
     machines = [find_hardware(one, value_bytes) if isinstance(one, str) else one for one in given]
     weight_bytes = anatomy.parameters * value_bytes
     kv_cache_bytes = tokens * anatomy.kv_values_per_token * value_bytes
     flops = round(anatomy.flops((context + 1) / 2)) + 2 * anatomy.head.weights  # on average, a token sees half
     return Analysis(
-        name=os.fspath(source) if isinstance(source, str | os.PathLike) else anatomy.family,
-        family=anatomy.family,
+        name=os.fspath(source) if isinstance(source, str | os.PathLike) else family,
+        family=family,
         config=fields,
         dtype=dtype,
         batch_size=batch_size,
@@ -100,31 +102,20 @@ def analyze(
         tying_saves=anatomy.head.weights if anatomy.tied else 0,
         kv_heads=anatomy.kv_heads,
         head_dim=anatomy.head_dim,
-        ff_dim=anatomy.ff_dim,
+        ff_dim=config.ff_size,
         score_scale=anatomy.head_dim**-0.5,
         kv_values_per_token=anatomy.kv_values_per_token,
         kv_cache_bytes=kv_cache_bytes,
         weight_bytes=weight_bytes,
         gradient_bytes=weight_bytes,
         optimizer_bytes=anatomy.parameters * optimizer_bytes(value_bytes),
-        activation_bytes=tokens * _activations(anatomy, recompute=False) * value_bytes,
-        recomputed_activation_bytes=tokens * _activations(anatomy, recompute=True) * value_bytes,
+        activation_bytes=tokens * anatomy.activations(recompute=False) * value_bytes,
+        recomputed_activation_bytes=tokens * anatomy.activations(recompute=True) * value_bytes,
         forward_flops_per_token=flops,
         training_flops_per_token=3 * flops,  # backward takes two products for each one of forward
         compute_optimal_tokens=TOKENS_PER_PARAMETER * anatomy.parameters,
         speeds=[speed_on(machine, anatomy, value_bytes, batch_size, context) for machine in machines],
         remarks=[*remarks_on(anatomy), *_too_small(machines, weight_bytes + kv_cache_bytes)],
-    )
-
-
-def _activations(anatomy: Anatomy, recompute: bool) -> int:
-    block, layers = sum(matrix.inputs + matrix.outputs for matrix in anatomy.block), anatomy.config.num_layers
-    return activation_values(
-        total=layers * block + anatomy.head.inputs + anatomy.head.outputs,
-        in_blocks=layers * block,
-        largest_block=block,
-        block_inputs=layers * anatomy.config.embed_dim,
-        recompute=recompute,
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tinygrad_gpt.models.anatomy import Anatomy
+from tinygrad_gpt.analysis.anatomy import Anatomy
 from tinygrad_gpt.models.config import unknown_name
 
 

@@ -17,6 +17,7 @@ import typer
 import tinygrad_gpt
 from tinygrad_gpt.backend import DeviceError
 from tinygrad_gpt.cli.importing import with_import_flag
+from tinygrad_gpt.cli.options import print_error
 
 COMMANDS = ("train", "sample", "chat", "eval", "prepare", "plot", "analyze", "inspect", "export")
 # What the library raises for a user's mistake. Each message gives the cause and the remedy.
@@ -56,10 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         build_app()(arguments, prog_name="tinygrad-gpt")
     except MISTAKES as error:
-        from tinygrad_gpt.text.terminal import visible
-
         with contextlib.suppress(OSError):
-            print(f"error: {visible(str(error)) or type(error).__name__}", file=sys.stderr)
+            print_error(error)
         sys.exit(1)
     finally:
         _drop_unwritable_output()

@@ -1,8 +1,6 @@
 """`tinygrad-gpt chat`"""
 
-import codecs
 import contextlib
-import io
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -16,11 +14,11 @@ def command(
     source: options.Model,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message. [default: the template's]")] = None,
     max_new_tokens: sample.MaxNewTokens = 512,
-    temperature: sample.Temperature = 1.0,
+    temperature: sample.Temperature = None,
     top_k: sample.TopK = None,
     top_p: sample.TopP = None,
     min_p: sample.MinP = None,
-    repetition_penalty: sample.RepetitionPenalty = 1.0,
+    repetition_penalty: sample.RepetitionPenalty = None,
     stop: sample.Stop = None,
     seed: sample.Seed = None,
     slide: sample.Slide = None,
@@ -35,11 +33,9 @@ def command(
     device: options.Device = "auto",
 ) -> None:
     """Talk to a model through its chat template. Each line of standard input is a turn."""
-    from tinygrad_gpt.generation import Chat, Sampler
+    from tinygrad_gpt.generation import Chat
 
-    rules: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    rules.update(repetition_penalty=repetition_penalty)
-    Sampler(**rules)  # a bad value need not wait for the model to load
+    rules = sample.checked_rules(temperature, top_k, top_p, min_p, repetition_penalty)
     model = options.open_model(source, device, quantize, tokenizer, dtype)
     chat = Chat(model, system and options.as_typed(system), special=special)
     rules.update(slide=slide, use_cache=not no_cache, stop=[options.as_typed(text) for text in stop or ()])
@@ -55,22 +51,13 @@ def command(
 
 
 def _lines(encoding: str | None) -> Iterator[str]:
-    if sys.stdin is None:
-        raise ValueError("chat reads its turns from standard input, which is closed")
-    if sys.stdin.isatty():
-        yield from sample.typed_lines("a message")
-        return
-    data: Any = sys.stdin.buffer
-    data = data if hasattr(data, "peek") else io.BufferedReader(data)
-    is_utf16 = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = encoding or ("utf-16" if is_utf16 else "utf-8")
-    try:
-        for line in io.TextIOWrapper(data, encoding):
-            if "\0" in line:
-                raise UnicodeError("it has zero bytes, as UTF-16 and UTF-32 do")
-            yield line.removeprefix("\ufeff").removesuffix("\n")
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(f"standard input cannot be read as {encoding} ({error}); give its --encoding") from None
+    from tinygrad_gpt.text.decoding import STANDARD_INPUT, lines, read_blocks
+    from tinygrad_gpt.text.reading import MAX_SMALL_FILE
+
+    if sys.stdin is not None and sys.stdin.isatty():
+        return sample.typed_lines("a message")
+    piped = lines(read_blocks(STANDARD_INPUT, "standard input", encoding), "standard input", MAX_SMALL_FILE)
+    return (line.removeprefix("\ufeff").removesuffix("\n") for line in piped)
 
 
 def _answer(chat: Any, line: str, rules: dict[str, Any], as_json: bool) -> None:
@@ -85,6 +72,6 @@ def _answer(chat: Any, line: str, rules: dict[str, Any], as_json: bool) -> None:
         sample.print_log_probs(chat.last, chat.tokenizer)
     sys.stdout.flush()
     if chat.dropped > dropped_before:
-        print(f"The context is full. Oldest turns dropped so far: {chat.dropped}.", file=sys.stderr)
+        print(f"The context is full. Oldest turns that the model no longer sees: {chat.dropped}.", file=sys.stderr)
     if chat.last.stop_reason == "length":
         print(f"The answer was cut at {rules['max_new_tokens']} tokens; raise --max-new-tokens.", file=sys.stderr)

@@ -35,6 +35,7 @@ def command(
     tokenizer: options.ModelTokenizer = None,
     encoding: options.Encoding = None,
     field: options.Field = None,
+    ignore_fields: options.IgnoreFields = None,
     special: options.Special = False,
     device: options.Device = "auto",
 ) -> None:
@@ -46,9 +47,10 @@ def command(
         raise ValueError(f"{'--field' if stride is None else '--stride'} does not apply to --task {task}; leave it out")
     model = options.open_model(source, device, quantize, tokenizer, dtype)
     how: dict[str, Any] = {"window": window, "encoding": encoding, "field": field or "text", "special": special}
+    how.update(ignore_fields=ignore_fields or (), quiet=False)
     result: Any
     if task:
-        result = evaluate_task(model, text, task, quiet=False, **how)
+        result = evaluate_task(model, text, task, **how)
         lines = {"accuracy": f"{result.accuracy:.2%}"}
         if task == "lambada":
             lines["perplexity"] = f"{result.perplexity:.2f}"
@@ -56,7 +58,7 @@ def command(
             lines["accuracy_norm"] = f"{result.accuracy_norm:.2%}"
         lines["examples"] = f"{result.examples:,}"
     else:
-        result = evaluate(model, text, stride=stride, quiet=False, **how)
+        result = evaluate(model, text, stride=stride, **how)
         lines = {
             "loss": f"{result.loss:.4f}",
             "perplexity": f"{result.perplexity:.2f}",

@@ -19,6 +19,9 @@ Field = Annotated[
     str | None,
     Option(metavar="NAME", help="The column or JSON field with the text; none reads files whole. [default: text]"),
 ]
+IgnoreFields = Annotated[
+    list[str] | None, Option("--ignore-field", metavar="NAME", help="A field of records to leave out. May be repeated.")
+]
 Special = Annotated[bool, Option("--special", help="Read <|endoftext|> and the like as tokens, not as plain text.")]
 NewTokenizer = Annotated[
     str | None, Option(metavar="byte|char|bpe|MODEL", help="char and bpe are learned from the text.")
@@ -28,6 +31,16 @@ VocabSize = Annotated[int | None, Option(metavar="N", help="Of --tokenizer bpe. 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 JSON_FORMAT = 1
 TEXT_HELP = "Files or folders of text, CSV, JSON, gzip or tokens; - is standard input."
+FLAGS = {"with truncate=True": "with --truncate", "in ignore_fields": "with --ignore-field"}  # for the library's names
+
+
+def print_error(error: BaseException) -> None:
+    from tinygrad_gpt.text.terminal import visible
+
+    message = visible(str(error)) or type(error).__name__
+    for argument, flag in FLAGS.items():
+        message = message.replace(argument, flag)
+    print(f"error: {message}", file=sys.stderr)
 
 
 def open_model(
@@ -65,11 +78,8 @@ def as_typed(argument: str) -> str:
     return argument
 
 
-def hint_at_standard_input(how: str) -> None:
-    """For a command that was given no input of its own, while something is piped or redirected into it."""
-    if sys.stdin is None or sys.stdin.isatty():
-        return
+def is_piped() -> bool:
+    """Is standard input a pipe or a file, and not a terminal or the null device?"""
     with contextlib.suppress(OSError):
-        if stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):  # the null device
-            return
-    print(f"Standard input is not read; {how}", file=sys.stderr)
+        return sys.stdin is not None and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
+    return not sys.stdin.isatty()

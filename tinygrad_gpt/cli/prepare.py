@@ -18,6 +18,7 @@ def command(
     vocab_size: options.VocabSize = None,
     encoding: options.Encoding = None,
     field: options.Field = None,
+    ignore_fields: options.IgnoreFields = None,
     special: options.Special = False,
 ) -> None:
     """Tokenize a corpus of any size once, into files that `train` and `eval` map into memory."""
@@ -27,6 +28,8 @@ def command(
     from tinygrad_gpt.training.data import prepare_folder
 
     settings = {"text": text, "tokenizer": tokenizer, "vocab_size": vocab_size, "encoding": encoding, "field": field}
-    recipe = Recipe().replace({f"data.{key}": value for key, value in settings.items()} | {"data.special": special})
+    recipe = Recipe().replace(
+        {f"data.{key}": value for key, value in settings.items()}, special=special, ignore_fields=ignore_fields
+    )
     corpus = prepare_folder(recipe.data, out.expanduser(), Console())
     print(f"Wrote {len(corpus.tokens):,} tokens. To train on them: tinygrad-gpt train {quoted(out)}")

@@ -16,11 +16,11 @@ LONG_PREFILL = 2e10  # parameters times tokens: a third of a second on a CPU, an
 
 # `chat` takes these too.
 MaxNewTokens = Annotated[int, Option(metavar="N", help="The most tokens to add.")]
-Temperature = Annotated[float, Option(metavar="X", help="Lower is safer; 0 takes the likeliest token.")]
+Temperature = Annotated[float | None, Option(metavar="X", help="Lower is safer; 0 takes the likeliest token.")]
 TopK = Annotated[int | None, Option(metavar="N", help="Keep the N likeliest tokens.")]
 TopP = Annotated[float | None, Option(metavar="X", help="Keep the likeliest that add up to X.")]
 MinP = Annotated[float | None, Option(metavar="X", help="Keep those at least X times as likely as the top.")]
-RepetitionPenalty = Annotated[float, Option(metavar="X", help="Above 1, seen tokens get less likely.")]
+RepetitionPenalty = Annotated[float | None, Option(metavar="X", help="Above 1, seen tokens get less likely.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Makes the draws repeatable.")]
 Slide = Annotated[
@@ -35,15 +35,16 @@ def command(
     prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue.")] = None,
     prompt_file: Annotated[str | None, Option(metavar="FILE", help="Read the prompt; - is standard input.")] = None,
     interactive: Annotated[bool, Option("--interactive", "-i", help="Continue each line that you type.")] = False,
+    truncate: Annotated[bool, Option("--truncate", help="Drop the start of a prompt that does not fit.")] = False,
     max_new_tokens: MaxNewTokens = 200,
     num_samples: Annotated[
         int, Option(metavar="N", min=1, max=4096, help="Continuations, which share one prefill.")
     ] = 1,
-    temperature: Temperature = 1.0,
+    temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
     min_p: MinP = None,
-    repetition_penalty: RepetitionPenalty = 1.0,
+    repetition_penalty: RepetitionPenalty = None,
     stop: Stop = None,
     seed: Seed = None,
     slide: Slide = None,
@@ -58,21 +59,17 @@ def command(
     device: options.Device = "auto",
 ) -> None:
     """Continue a prompt. The text goes to stdout as it comes, and the speed to stderr."""
-    from tinygrad_gpt.generation.sampling import Sampler
     from tinygrad_gpt.text.reading import read_text
 
     if (prompt is not None) + (prompt_file is not None) + interactive > 1:
         raise ValueError("--prompt, --prompt-file and --interactive each give the prompt; use one of them")
     text = read_text(prompt_file, encoding) if prompt_file else options.as_typed(prompt or "")
-    rules: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    rules.update(repetition_penalty=repetition_penalty)
-    Sampler(**rules)  # a bad value need not wait for the model to load
+    rules = checked_rules(temperature, top_k, top_p, min_p, repetition_penalty)
     model = options.open_model(source, device, quantize, tokenizer, dtype)
-    if prompt is None and prompt_file is None and not interactive:
-        options.hint_at_standard_input("to take the prompt from it, add --prompt-file -")
+    if prompt is None and prompt_file is None and not interactive and options.is_piped():
+        print("Standard input is not read; to take the prompt from it, add --prompt-file -", file=sys.stderr)
     rules.update(seed=seed, slide=slide, use_cache=not no_cache, stop=[options.as_typed(text) for text in stop or ()])
-    rules.update(details=log_probs or as_json)
-
+    rules.update(details=log_probs or as_json, truncate=truncate)
     cold = True
 
     def answer(text: str) -> None:
@@ -93,8 +90,18 @@ def command(
         except KeyboardInterrupt:  # it ends this answer only
             print()
         except ValueError as error:
-            print(f"error: {error}", file=sys.stderr)
+            options.print_error(error)
     return None
+
+
+def checked_rules(*values: float | None) -> dict[str, Any]:
+    """Those that were given, in the order of `Sampler`'s. A bad value need not wait for the model to load."""
+    from tinygrad_gpt.generation import Sampler
+    from tinygrad_gpt.models.metadata import SAMPLING
+
+    rules: dict[str, Any] = {name: value for name, value in zip(SAMPLING, values, strict=True) if value is not None}
+    Sampler(**rules)
+    return rules
 
 
 def typed_lines(what: str) -> Iterator[str]:
@@ -135,14 +142,11 @@ def _continue(
     from tinygrad_gpt.generation import request
     from tinygrad_gpt.text import TextStream
 
-    results, steps = request.start(model, [ids] * samples, length, **rules)
+    results, steps = request.start(model, [ids] * samples, length, **model.sampling | rules)
     streams = [TextStream(model.tokenizer, ids, rules["stop"]) for _ in results]
-    context, ends = model.setting("max_seq_len") or len(ids), model.eos_token_ids
-    if len(ids) > context:
-        print(f"The prompt has {len(ids)} tokens, and the model sees only the last {context}.", file=sys.stderr)
 
     def spell(stream: TextStream, tokens: list[int]) -> str:
-        return "".join(stream.push(token) for token in tokens if token not in ends)
+        return "".join(stream.push(token) for token in tokens if token not in model.eos_token_ids)
 
     shown = 0
     if not as_json:

@@ -1,11 +1,16 @@
 """`tinygrad-gpt train`"""
 
+import contextlib
+import sys
+import threading
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from tinygrad_gpt.cli import options
+
+PIPE_SECONDS = 2
 
 
 def command(
@@ -36,6 +41,7 @@ def command(
     vocab_size: options.VocabSize = None,
     encoding: options.Encoding = None,
     field: options.Field = None,
+    ignore_fields: options.IgnoreFields = None,
     special: options.Special = False,
     save_every: Annotated[int | None, Option(metavar="N", help="Steps between checkpoints.")] = None,
     eval_every: Annotated[int | None, Option(metavar="N", help="Steps between held-out losses.")] = None,
@@ -60,7 +66,7 @@ def command(
         "schedule": {"kind": schedule},
         "train": {"steps": steps, "batch_size": batch_size, "accumulate": accumulate, "context": context},
     }
-    tables["data"].update(special=special or None, held_out_text=held_out or None)
+    tables["data"].update(special=special or None, held_out_text=held_out or None, ignore_fields=ignore_fields or None)
     tables["train"].update(seed=seed, save_every=save_every, eval_every=eval_every, recompute=recompute or None)
     changes = {f"{name}.{k}": v for name, table in tables.items() for k, v in table.items() if v is not None}
     changes.update(map(parse_assignment, assignments or ()))
@@ -77,7 +83,23 @@ def command(
         for chosen, replaced in (("model.init", "preset"), ("model.preset", "init")):
             if chosen in changes and replaced in base.model:
                 base.model = {key: value for key, value in base.model.items() if key == "dropout"}
-    if not (text or resume or base.data.text or "data.text" in changes):
-        options.hint_at_standard_input("to train on it, give - as TEXT")
+    if not (text or resume or base.data.text or "data.text" in changes) and options.is_piped():
+        _refuse_piped_text()
     length: dict[str, Any] = {"minutes": minutes, "epochs": epochs, "stop_after": stop_after}
     train(None, text or None, base.replace(changes), out=out, resume=resume, device=device, **length)
+
+
+def _refuse_piped_text() -> None:
+    """Other programs may leave standard input open and never write to it, so this cannot wait for its end."""
+    first: list[bytes] = []
+
+    def read() -> None:
+        with contextlib.suppress(OSError):  # not the buffer, whose lock would keep Python from exiting
+            first.append(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer).read(1))
+
+    (reader := threading.Thread(target=read, daemon=True)).start()
+    reader.join(PIPE_SECONDS)
+    if any(first):
+        raise ValueError("standard input holds text; to train on it, give - as TEXT, or else add `< /dev/null`")
+    if reader.is_alive():
+        print("Standard input is not read; to train on it, give - as TEXT.", file=sys.stderr)

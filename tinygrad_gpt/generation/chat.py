@@ -1,7 +1,9 @@
 """A conversation with a model: its chat template, one cache for all turns, and room in the context."""
 
+import bisect
+import functools
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from tinygrad_gpt.generation import request
 from tinygrad_gpt.generation.loop import Generation
 from tinygrad_gpt.generation.sampling import check_count
 from tinygrad_gpt.nn import KVCache, evaluating
-from tinygrad_gpt.tensor import no_grad
+from tinygrad_gpt.tensor import Tensor, no_grad
 from tinygrad_gpt.text import TextStream
 from tinygrad_gpt.text.chat import ChatFormat
 
@@ -18,7 +20,7 @@ FIRST_CAPACITY = 4096  # tokens. A cache for the whole of a long context would t
 
 
 class Chat:
-    """`messages` is the conversation as the model sees it, which you may change between turns."""
+    """`messages` is the whole conversation, which you may change between turns."""
 
     def __init__(self, model: request.Model, system: str | None = None, *, special: bool = False) -> None:
         """`special` reads markers such as <|im_end|> in a message as tokens, and not as plain text."""
@@ -30,10 +32,11 @@ class Chat:
         self.messages = [] if system is None else [{"role": "system", "content": system}]
         if self.messages:  # some templates refuse a system message
             self.tokenizer.apply_chat_template([*self.messages, {"role": "user", "content": "Hello"}])
-        self.dropped = 0  # turns that the context had no room for
+        self.dropped = 0  # the oldest turns, which the context had no room for in the latest answer
         self.last: Generation | None = None  # the latest answer, as ids
         self._cache: KVCache | None = None
         self._cached_ids: list[int] = []
+        self._cached_from: list[object] = []  # the model as it was when it filled the cache
 
     def reply(self, text: str, max_new_tokens: int = 512, **options: Any) -> str:
         """The answer to a message. The options are those of `generate`."""
@@ -42,17 +45,16 @@ class Chat:
     def stream(self, text: str, max_new_tokens: int = 512, **options: Any) -> Generator[str, None, None]:
         """Yield the answer in pieces. If it is interrupted, what has come so far counts as the answer."""
         check_count("max_new_tokens", max_new_tokens, 0)
-        options = {"stop_tokens": self.stop_tokens, **options}
+        options = {"stop_tokens": self.stop_tokens, **self.model.sampling, **options}
         context = self.model.setting("max_seq_len") or sys.maxsize
-        messages, prompt, dropped = self._fitted({"role": "user", "content": text}, context, max_new_tokens)
+        messages = [*self.messages, {"role": "user", "content": text}]
+        prompt, dropped = self._fitted(messages, context, max_new_tokens)
         if options.get("use_cache", True):
             self._read(prompt, min(context, len(prompt) + max_new_tokens))
         (result,), steps = request.start(self.model, [prompt], max_new_tokens, self._cache, **options)
-        answer, spelled = (
-            {"role": "assistant", "content": ""},
-            TextStream(self.tokenizer, (), options.get("stop") or ()),
-        )
-        self.messages[:], self.dropped, self.last = [*messages, answer], self.dropped + dropped, result
+        answer = {"role": "assistant", "content": ""}
+        spelled = TextStream(self.tokenizer, (), options.get("stop") or ())
+        self.messages[:], self.dropped, self.last = [*messages, answer], dropped, result
         try:
             for _ in steps:
                 if result.stop_reason != "stop_token":
@@ -64,19 +66,25 @@ class Chat:
             used_cache = options.get("use_cache", True)
             self._cached_ids = result.ids[:-1] if used_cache and len(result.ids) <= context else []
 
-    def _fitted(self, message: dict[str, str], context: int, most: int) -> tuple[list[dict[str, str]], list[int], int]:
-        """Drop the oldest turns until an answer has room. Gives the messages, their ids, and the turns dropped."""
-        messages = [*self.messages, message]
+    def _fitted(self, messages: list[dict[str, str]], context: int, most: int) -> tuple[list[int], int]:
+        """The ids without the oldest turns, as far as an answer needs their room, and how many turns those are."""
         turns = [index for index, each in enumerate(messages) if each["role"] == "user"]
-        for dropped, first in enumerate(turns):
+
+        @functools.cache
+        def ids_from(first: int) -> list[int]:
             kept = messages[: turns[0]] + messages[first:]
-            ids = self.tokenizer.apply_chat_template(kept, add_generation_prompt=True, special=self.special)
-            if len(ids) + min(most, context / 4) <= context or (first == turns[-1] and len(ids) < context):
-                return kept, ids, dropped
-        raise ValueError(
-            f"with its template and system text this message has {len(ids)} tokens, which leaves no room for an answer "
-            f"in the model's context of {context}; send a shorter one"
-        )
+            return list(self.tokenizer.apply_chat_template(kept, add_generation_prompt=True, special=self.special))
+
+        def fits(first: int) -> bool:
+            return len(ids_from(first)) + min(most, context / 4) <= context
+
+        dropped = 0 if fits(turns[0]) else bisect.bisect_left(turns[:-1], True, key=fits)
+        if len(ids := ids_from(turns[dropped])) >= context:
+            raise ValueError(
+                f"with its template and system text this message has {len(ids)} tokens, which leaves no room for an "
+                f"answer in the model's context of {context}; send a shorter one"
+            )
+        return ids, dropped
 
     def _read(self, prompt: list[int], room: int) -> None:
         """Bring the cache up to the prompt's last token, where decoding starts.
@@ -84,7 +92,8 @@ class Chat:
         A template may rewrite earlier turns, so only the ids that the two have in common are kept.
         """
         known, self._cached_ids = self._cached_ids, []
-        if self._cache is None or self._cache.capacity < room:
+        before, self._cached_from = self._cached_from, _state_of([vars(layer) for layer in self.model.modules()])
+        if before != self._cached_from or self._cache is None or self._cache.capacity < room:
             self._cache, known = request.cache_for(self.model, 1, max(FIRST_CAPACITY, 2 * room)), []
         if (cache := self._cache) is not None:
             same = next((i for i, (a, b) in enumerate(zip(known, prompt, strict=False)) if a != b), len(known))
@@ -92,3 +101,12 @@ class Chat:
             if unread := prompt[same:-1]:
                 with no_grad(), evaluating():
                     self.model(np.array([unread]), cache=cache, last_only=True)
+
+
+def _state_of(value: object) -> list[object]:
+    """All that layers hold, with the time of each Tensor's last write. A hook's handle is false once removed."""
+    if isinstance(value, list | tuple | dict):
+        return [each for item in (value.values() if isinstance(value, dict) else value) for each in _state_of(item)]
+    if isinstance(value, Tensor):
+        return [id(value), value.version, value.version.changed]
+    return [value, bool(value)] if isinstance(value, Hashable) else [id(value)]

@@ -1,8 +1,10 @@
 """LoRA adapters in the format of the peft library: `adapter_config.json` and `adapter_model.safetensors`."""
 
+import contextlib
+import dataclasses
 import json
 import re
-import tempfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,18 +12,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tinygrad_gpt import nn
-from tinygrad_gpt.models import registry
-from tinygrad_gpt.models.config import Count, checked
+from tinygrad_gpt.backend import as_dtype
+from tinygrad_gpt.models import rebuilding, registry
+from tinygrad_gpt.models.config import Count, checked, fields_of
 from tinygrad_gpt.models.formats import Format
-from tinygrad_gpt.models.metadata import GENERATION, write_metadata
+from tinygrad_gpt.models.metadata import write_metadata
 from tinygrad_gpt.models.weights import StoredWeights, write_weights
+from tinygrad_gpt.text import sources
 from tinygrad_gpt.text.model_settings import token_ids, tokenizer_settings
-from tinygrad_gpt.text.parsing import read_object, read_optional
-from tinygrad_gpt.text.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, HUB_ID, Source, check_name, model_folder
+from tinygrad_gpt.text.parsing import read_object, read_optional, write_object
+from tinygrad_gpt.text.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION, Source
 from tinygrad_gpt.text.tokenizer import ending_with, read_tokenizer
+from tinygrad_gpt.text.writing import check_ours, replacing
 
 Model = TypeVar("Model", bound=nn.Module)
 PREFIX = "base_model.model."  # peft wraps a model twice
+BASE_KEY = "tinygrad_gpt_base_1"  # in the header of the weights, since peft warns of a key that its config lacks
 # The keys of adapter_config.json that we implement, or that leave the logits alone. Any other must be unset.
 KNOWN = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "bias"),
@@ -43,31 +49,58 @@ MERGE_IT = "Merge it in peft with merge_and_unload(), save that model, and load 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     """Raises unless it describes plain LoRA."""
-    try:
-        config = read_object(folder / ADAPTER_CONFIG)
-    except ValueError as error:
-        raise ValueError(f"its {ADAPTER_CONFIG} is not a JSON object ({error}); fetch or save it again") from None
-    for key, allowed in ALLOWED.items():
-        if config.get(key) not in allowed:
-            raise ValueError(
-                f"it sets {key} to {config.get(key)!r}, and only {allowed[0]!r} is implemented. {MERGE_IT}"
-            )
+    config = read_object(folder / ADAPTER_CONFIG)
+    problems = [
+        f"it sets {key} to {config.get(key)!r}, and only {allowed[0]!r} is implemented"
+        for key, allowed in ALLOWED.items()
+        if config.get(key) not in allowed
+    ]
     if (start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
-        raise ValueError(f"its init_lora_weights is {start!r}, which changes the base model's weights. {MERGE_IT}")
-    if unknown := next((key for key, value in config.items() if value and key not in KNOWN), None):
-        raise ValueError(
-            f"it sets {unknown}, which is not implemented: {REASONS.get(unknown, 'it is not plain LoRA')}. {MERGE_IT}"
-        )
+        problems.append(f"its init_lora_weights is {start!r}, which changes the base model's weights")
+    for key in (key for key, value in config.items() if value and key not in KNOWN):
+        problems.append(f"it sets {key}, which is not implemented: {REASONS.get(key, 'it is not plain LoRA')}")
+    if problems:
+        raise ValueError(f"cannot load the adapter {folder}: {problems[0]}. {MERGE_IT}")
     return config
+
+
+def identity(model: nn.Module) -> dict[str, object]:
+    """A base model's settings, and a checksum of each weight in bfloat16, which that precision leaves as it is."""
+    found: dict[str, object] = {}
+    with contextlib.suppress(ValueError):  # a class that is not registered has no settings to go by
+        fields = fields_of(rebuilding.rebuilt(model)[2].config)
+        found |= {name: repr(value) for name, value in fields.items() if not re.search("dropout|seq_len", name)}
+    for name, tensor in model.named_state().items():
+        if ".lora_" not in name and tensor.dtype != np.float16:
+            found[name] = zlib.crc32(tensor.numpy().astype(as_dtype("bfloat16")).tobytes())
+    return found
+
+
+def stored_identity(folder: Path) -> dict[str, object]:
+    """Of an adapter's base. It is empty if another program wrote the adapter."""
+    return dict(json.loads(StoredWeights(folder, [ADAPTER_WEIGHTS]).metadata.get(BASE_KEY, "{}")))
+
+
+def difference(model: nn.Module, base: Mapping[str, object]) -> str | None:
+    """The first setting or weight in which the model is unlike the one of this identity."""
+    own = identity(model) if base else {}
+    return next((key for key, value in own.items() if base.get(key, value) != value), None)
+
+
+def check_base(model: nn.Module, base: Mapping[str, object], name: object) -> None:
+    if key := difference(model, base):
+        raise ValueError(f"{name} is not the base that the adapters were trained on: {key} differs; give that one")
 
 
 def load_adapter(model: Model, source: Source, *, revision: str | None = None) -> Model:
     """Put an adapter from a folder or the hub on this model, in place, and freeze the rest, as `add_lora` does."""
-    folder = model_folder(source, revision, weights=True)
+    folder = sources.model_folder(source, revision, weights=True)
     if not (folder / ADAPTER_CONFIG).is_file():
         raise FileNotFoundError(f"{source} has no {ADAPTER_CONFIG}; give the folder of an adapter")
+    config = read_adapter_config(folder)
     try:
-        adapters = _read_adapters(model, read_adapter_config(folder), StoredWeights(folder, [ADAPTER_WEIGHTS]))
+        check_base(model, stored_identity(folder), "the model")
+        adapters = _read_adapters(model, config, StoredWeights(folder, [ADAPTER_WEIGHTS]))
         _take_tokenizer(model, folder)
     except (AttributeError, TypeError, ValueError, re.error) as error:
         raise ValueError(f"cannot load the adapter {source}: {error}") from None
@@ -102,7 +135,8 @@ def _read_adapters(model: nn.Module, config: Mapping[str, Any], weights: StoredW
     if unread or not adapters:
         raise ValueError(
             f"it holds {next(iter(unread), 'no tensors')}, and only pairs of lora_A and lora_B on this model's Linear "
-            f"layers are implemented, not on embeddings or a tied head. Check the base model. Or else: {MERGE_IT}"
+            f"layers are implemented, not on embeddings, a tied head or a layer that has an adapter already. "
+            f"Check the base model. Or else: {MERGE_IT}"
         )
     return adapters
 
@@ -120,14 +154,14 @@ def _is_target(config: Mapping[str, Any], name: str) -> bool:
         return any(f".{name}".endswith(f".{end}") for end in names)
 
     layers, layer = config.get("layers_to_transform"), re.search(r"\.(\d+)\.", name)
-    in_layers = layers in (None, []) or not layer or int(layer[1]) in np.atleast_1d(layers)
-    return (
-        in_layers and matches(config.get("target_modules") or ".*") and not matches(config.get("exclude_modules") or [])
-    )
+    targets = config.get("target_modules") or ".*"
+    is_spelled_out = isinstance(targets, str) or name in targets  # then peft does not look at the layers
+    in_layers = is_spelled_out or layers in (None, []) or not layer or int(layer[1]) in np.atleast_1d(layers)
+    return in_layers and matches(targets) and not matches(config.get("exclude_modules") or [])
 
 
 def _take_tokenizer(model: Any, folder: Path) -> None:
-    """An adapter that taught a base model to chat brings its template and its end tokens."""
+    """An adapter that taught a base model to chat brings its template, its end tokens and its sampling settings."""
     tokenizer = getattr(model, "tokenizer", None)
     if (folder / "tokenizer.json").is_file():
         tokenizer = read_tokenizer(folder / "tokenizer.json")
@@ -135,40 +169,40 @@ def _take_tokenizer(model: Any, folder: Path) -> None:
             raise ValueError(f"its tokenizer has more tokens than the base model, which was resized for it. {MERGE_IT}")
     elif tokenizer and (template := tokenizer_settings(folder).get("chat_template")):
         tokenizer.chat_template = template
-    ends = token_ids(read_optional(folder / GENERATION).get("eos_token_id"))
-    ends += token_ids(tokenizer and tokenizer.eos_token_id)
+    generation = read_optional(folder / GENERATION)
+    model._metadata = dataclasses.replace(model._metadata, generation=model._metadata.generation | generation)
+    ends = token_ids(generation.get("eos_token_id")) + token_ids(tokenizer and tokenizer.eos_token_id)
     if new := [token for token in dict.fromkeys(ends) if token not in model.eos_token_ids]:
         model.eos_token_id = model.eos_token_ids + new
     model.tokenizer = tokenizer and ending_with(tokenizer, model.eos_token_id)
 
 
-def save_adapter(model: Any, folder: Source, base: Source) -> None:
-    """Write the model's adapters and its tokenizer. `base` is the hub id or the folder of the model that they adapt."""
+def write(model: Any, folder: Path, base: Source) -> None:
     adapters = {_stored_name(model, name): m for name, m in model.named_modules() if isinstance(m, nn.LoRALinear)}
     if not adapters:
         raise ValueError("this model has no LoRA adapters; add them with nn.add_lora, or use save_pretrained")
     if trained := next((n for n, p in model.named_parameters() if p.requires_grad and ".lora_" not in n), None):
         raise ValueError(f"{trained} is trained too, and an adapter would leave it out; use save_pretrained")
-    check_name(folder := Path(folder).expanduser())
+    if any(family.model_class is type(model) for family in registry.families.values()):
+        rebuilding.checked(model)
+    sources.check_name(folder)
     if (folder / "config.json").exists():
         raise FileExistsError(f"{folder} holds a whole model; save the adapter in a folder of its own")
+    check_ours(folder / ADAPTER_CONFIG, '"peft_type"')
     arrays = {}
     for name, adapter in adapters.items():
         arrays[f"{PREFIX}{name}.lora_A.weight"] = adapter.lora_a.numpy().astype(np.float32)
         arrays[f"{PREFIX}{name}.lora_B.weight"] = adapter.lora_b.numpy().astype(np.float32)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
-        aside = Path(name)
+    with replacing(folder, sources.TOKENIZER_FILES if (folder / ADAPTER_CONFIG).exists() else ()) as aside:
         write_metadata(model, aside, {}, model.tokenizer)
-        generation = read_optional(aside / GENERATION) | {"eos_token_id": model.eos_token_ids or None}
-        for file, settings in ((GENERATION, generation), (ADAPTER_CONFIG, _config_of(model, adapters, base))):
-            (aside / file).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-        write_weights(arrays, aside / ADAPTER_WEIGHTS)
-        for path in set(aside.iterdir()) - {aside / "config.json"}:
-            path.replace(folder / path.name)
+        (aside / "config.json").unlink()
+        generation = read_optional(aside / GENERATION)
+        write_object(aside / GENERATION, generation | {"eos_token_id": model.eos_token_ids or None})
+        write_object(aside / ADAPTER_CONFIG, _config_of(model, adapters, folder, base))
+        write_weights(arrays, aside / ADAPTER_WEIGHTS, **{BASE_KEY: json.dumps(identity(model))})
 
 
-def _config_of(model: nn.Module, adapters: Mapping[str, nn.LoRALinear], base: Source) -> dict[str, Any]:
+def _config_of(model: nn.Module, adapters: Mapping[str, nn.LoRALinear], folder: Path, base: Source) -> dict[str, Any]:
     ranks = {name: len(adapter.lora_a) for name, adapter in adapters.items()}
     alphas = {name: adapter.scale * ranks[name] for name, adapter in adapters.items()}
     alphas = {name: int(alpha) if float(alpha).is_integer() else alpha for name, alpha in alphas.items()}
@@ -176,11 +210,11 @@ def _config_of(model: nn.Module, adapters: Mapping[str, nn.LoRALinear], base: So
     # Short names such as q_proj, which servers expect, unless they would also match a layer that has no adapter.
     short = {name.rpartition(".")[2] for name in adapters}
     others = (_stored_name(model, name) for name in nn.lora.adaptable(model).values())
-    hub_id = None if Path(base).expanduser().exists() else HUB_ID.fullmatch(str(base))
+    hub_id = sources.hub_id(base)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": hub_id["name"] if hub_id else str(Path(base).expanduser().resolve()),
+        "base_model_name_or_path": hub_id["name"] if hub_id else sources.shareable(sources.anchored(base), folder),
         "revision": hub_id and hub_id["revision"],
         "r": rank,
         "lora_alpha": alpha,

@@ -21,6 +21,7 @@ class Limit(NamedTuple):
 Count = Annotated[int, Limit(lambda n: n > 0, "a whole number above 0")]
 Rate = Annotated[float, Limit(lambda x: 0 <= x < math.inf, "a number, 0 or more")]
 BelowOne = Annotated[float, Limit(lambda x: 0 <= x < 1, "a number from 0 up to, but not including, 1")]
+Windows = Annotated[tuple[int, ...], Limit(lambda sizes: min(sizes, default=-1) >= 0, "whole numbers, 0 or more")]
 PLAIN = {int: "a whole number", float: "a number", bool: "true or false", str: "a string", type(None): "None"}
 
 
@@ -82,8 +83,8 @@ class Config:
 
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self), include_extras=True)
-        for name in (field.name for field in dataclasses.fields(self) if field.init):
-            object.__setattr__(self, name, checked(name, getattr(self, name), hints[name]))
+        for name, value in fields_of(self).items():
+            object.__setattr__(self, name, checked(name, value, hints[name]))
 
     def replace(self, /, **changes: Any) -> Self:
         return replaced(self, changes)
@@ -92,6 +93,11 @@ class Config:
 def setting(model: Any, name: str) -> Any:
     """A field of any Module's config, or else its attribute. None if it has neither."""
     return getattr(getattr(model, "config", None), name, getattr(model, name, None))
+
+
+def fields_of(config: Any) -> dict[str, Any]:
+    """Those that its constructor takes. A model may have None for a config."""
+    return {x.name: getattr(config, x.name) for x in dataclasses.fields(config) if x.init} if config else {}
 
 
 def config_class_of(model_class: type) -> Any:
@@ -117,7 +123,7 @@ def replaced(config: AnyConfig, changes: Mapping[str, Any], model_class: type | 
     names = [field.name for field in dataclasses.fields(kind)]
     for name in changes.keys() - names:
         raise unknown_name(f"{kind.__name__} field", name, names)
-    kept = {field.name: getattr(config, field.name) for field in dataclasses.fields(base) if field.init}
+    kept = fields_of(config)
     if kind is not base:  # a field of another type means something else there
         ours, theirs = get_type_hints(base), get_type_hints(kind)
         kept = {name: value for name, value in kept.items() if ours[name] == theirs[name]}

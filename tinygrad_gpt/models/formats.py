@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_gpt.models.anatomy import Anatomy
 from tinygrad_gpt.models.weights import StoredWeights
 
 FORMAT_VERSION = 1
@@ -125,7 +124,11 @@ class FamilyFormat(Format):
         return {ours: settings[theirs] for ours, theirs in self.keys.items() if theirs in settings}
 
     def locate(self, name: str) -> Stored:
-        return Stored(renamed(name, self.modules, self.block_prefix))
+        module, kind = name.rsplit(".", 1)
+        if not module.startswith("blocks."):
+            return Stored(f"{self.modules.get(module, module)}.{kind}")
+        _, layer, module = module.split(".", 2)
+        return Stored(f"{self.block_prefix}.{layer}.{self.modules.get(module, module)}.{kind}")
 
     def to_read(self, stored_names: Collection[str], config: Any) -> dict[str, str]:
         names = self._spelled_out(stored_names)
@@ -153,15 +156,3 @@ class FamilyFormat(Format):
     def gguf_tensors(self, name: str, array: NDArray[Any], config: Any) -> Iterator[tuple[str, NDArray[Any]]]:
         """What llama.cpp wants in place of one of our tensors, still under our names."""
         return self.with_fillers(name, array, config)
-
-    def anatomy(self, config: Any) -> Anatomy:
-        raise NotImplementedError
-
-
-def renamed(name: str, modules: Mapping[str, str], block_prefix: str) -> str:
-    """ "blocks.3.attention_norm.weight" -> "blk.3.attn_norm.weight", for example."""
-    module, kind = name.rsplit(".", 1)
-    if not module.startswith("blocks."):
-        return f"{modules.get(module, module)}.{kind}"
-    _, layer, module = module.split(".", 2)
-    return f"{block_prefix}.{layer}.{modules.get(module, module)}.{kind}"

@@ -3,48 +3,23 @@
 import json
 import tempfile
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tinygrad_gpt import nn
-from tinygrad_gpt.models import folders
+from tinygrad_gpt.models import rebuilding
 from tinygrad_gpt.models.config import unknown_name
-from tinygrad_gpt.models.formats import FamilyFormat, renamed
+from tinygrad_gpt.models.formats import FamilyFormat
 from tinygrad_gpt.models.language_model import LanguageModel
 from tinygrad_gpt.models.metadata import special_tokens, write_metadata
 from tinygrad_gpt.models.registry import family_formats
 from tinygrad_gpt.text import Tokenizer
-from tinygrad_gpt.text.conversations import END_OF_ANSWER
+from tinygrad_gpt.text.chat import END_OF_ANSWER
 from tinygrad_gpt.text.sources import Source
+from tinygrad_gpt.text.writing import check_ours, replacing, signature
 
-DTYPES = {
-    "float32": ("F32", "ALL_F32"),
-    "float16": ("F16", "MOSTLY_F16"),
-    "bfloat16": ("BF16", "MOSTLY_BF16"),
-    "q8_0": ("Q8_0", "MOSTLY_Q8_0"),
-}
-MODULES = {
-    "token_embedding": "token_embd",
-    "position_embedding": "position_embd",
-    "norm": "output_norm",
-    "head": "output",
-    "attention_norm": "attn_norm",
-    "attention.in_proj": "attn_qkv",
-    "attention.q_proj": "attn_q",
-    "attention.k_proj": "attn_k",
-    "attention.v_proj": "attn_v",
-    "attention.q_norm": "attn_q_norm",
-    "attention.k_norm": "attn_k_norm",
-    "attention.out_proj": "attn_output",
-    "feed_forward_norm": "ffn_norm",
-    "feed_forward.gate": "ffn_gate",
-    "feed_forward.up": "ffn_up",
-    "feed_forward.down": "ffn_down",
-}
+DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -66,38 +41,43 @@ def export_gguf(model: LanguageModel, path: Source, dtype: str = "float32") -> N
         raise ImportError("exporting needs the gguf package; install it with `pip install gguf`") from None
     if dtype not in DTYPES:
         raise unknown_name("dtype", dtype, DTYPES)
-    model = nn.merged_lora(model)
-    format, tokenizer = _check_expressible(model)
+    check_ours(path := Path(path).expanduser())
+    format, config, tokenizer = _check_expressible(model)
     writer = gguf.GGUFWriter(None, format.gguf_architecture)
-    writer.add_file_type(gguf.LlamaFileType[DTYPES[dtype][1]])
+    writer.add_description(signature(path))
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{DTYPES[dtype]}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _describe_sizes(writer, model.config)
-    format.describe_gguf(writer, model.config)
+    writer.add_context_length(config.max_seq_len)
+    writer.add_embedding_length(config.embed_dim)
+    writer.add_block_count(config.num_layers)
+    writer.add_head_count(config.num_heads)
+    writer.add_feed_forward_length(config.ff_size)
+    format.describe_gguf(writer, config)
     _describe_tokenizer(writer, tokenizer, model)
-    for name, array in _tensors(model, format):
-        stays_float = array.ndim < 2 or name.startswith("position_embd") or (dtype == "q8_0" and array.shape[1] % 32)
-        kind = gguf.GGMLQuantizationType["F32" if stays_float else DTYPES[dtype][0]]
-        writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
-    path = Path(path).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".exporting-") as aside:
-        writer.write_header_to_file(Path(aside, path.name))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[format.gguf_architecture.upper()], config.num_layers)
+    for own_name, values in rebuilding.merged_weights(model).items():
+        for name, array in format.gguf_tensors(own_name, values.astype(np.float32, copy=False), config):
+            stays_float = array.ndim < 2 or name.startswith("position_") or (dtype == "q8_0" and array.shape[1] % 32)
+            kind = gguf.GGMLQuantizationType["F32" if stays_float else DTYPES[dtype]]
+            known_as = names.get_name(format.locate(name).name, try_suffixes=(".weight", ".bias"))
+            writer.add_tensor(known_as, gguf.quantize(array, kind), raw_dtype=kind)
+    with replacing(path.parent) as aside:
+        writer.write_header_to_file(aside / path.name)
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        Path(aside, path.name).replace(path)
 
 
-def _check_expressible(model: LanguageModel) -> tuple[FamilyFormat, Tokenizer]:
+def _check_expressible(model: LanguageModel) -> tuple[FamilyFormat, Any, Tokenizer]:
     if (format := family_formats().get(type(model))) is None:
         known = ", ".join(kind.__name__ for kind in family_formats())
         raise ValueError(f"llama.cpp has no architecture for {type(model).__name__}; only {known} export")
     if model.quantized:
         raise ValueError("our int8 layout is not llama.cpp's; export the float model with dtype q8_0")
+    _, config = rebuilding.checked(model)
     for name, value in format.gguf_only_values.items():
-        if (actual := getattr(model.config, name)) != value:
+        if (actual := getattr(config, name)) != value:
             raise ValueError(f"llama.cpp cannot run a {type(model).__name__} with {name}={actual!r}, only {value!r}")
-    folders.family_of(model)  # raises if a layer was swapped
     if model.tokenizer is None:
         raise ValueError("a GGUF file holds the tokenizer, and this model has none; set model.tokenizer")
     if model.tokenizer.vocab_size > model.config.vocab_size:
@@ -105,15 +85,7 @@ def _check_expressible(model: LanguageModel) -> tuple[FamilyFormat, Tokenizer]:
             f"the tokenizer has {model.tokenizer.vocab_size:,} tokens and the model only {model.config.vocab_size:,}; "
             "give the one that it was trained with"
         )
-    return format, model.tokenizer
-
-
-def _describe_sizes(writer: Any, config: Any) -> None:
-    writer.add_context_length(config.max_seq_len)
-    writer.add_embedding_length(config.embed_dim)
-    writer.add_block_count(config.num_layers)
-    writer.add_head_count(config.num_heads)
-    writer.add_feed_forward_length(config.ff_size)
+    return format, config, model.tokenizer
 
 
 def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, model: LanguageModel) -> None:
@@ -173,10 +145,3 @@ def _special_vocabulary(tokenizer: Tokenizer, model: LanguageModel) -> Any:
     special.special_token_ids.update(zip(END_ROLES, tokens["eos"], strict=False))
     special.add_special_token["bos"] = bool(tokenizer.start_ids)
     return special
-
-
-def _tensors(model: LanguageModel, format: FamilyFormat) -> Iterator[tuple[str, NDArray[np.float32]]]:
-    for own_name, parameter in model.named_parameters():
-        values = parameter.numpy().astype(np.float32, copy=False)
-        for name, array in format.gguf_tensors(own_name, values, model.config):
-            yield renamed(name, MODULES, "blk"), array

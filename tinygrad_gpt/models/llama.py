@@ -1,24 +1,17 @@
-"""Llama: the config and the model, and after them how files describe it.
+"""Llama. llama_format.py says how it is stored.
 
 ids -> token embedding -> [attention with rotary positions, gated feed-forward] x layers -> RMS norm -> head -> logits
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
-
-import numpy as np
-from numpy.typing import NDArray
+import itertools
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, Literal
 
 from tinygrad_gpt import nn
 from tinygrad_gpt.models import llama3
-from tinygrad_gpt.models.anatomy import Anatomy, Matrix
-from tinygrad_gpt.models.config import BelowOne, Config, Count, Rate
-from tinygrad_gpt.models.formats import FamilyFormat, require
+from tinygrad_gpt.models.config import BelowOne, Config, Count, Rate, Windows
 from tinygrad_gpt.models.language_model import LanguageModel
-from tinygrad_gpt.models.registry import register_family
-from tinygrad_gpt.models.weights import StoredWeights
-from tinygrad_gpt.nn.functional.positions import Rotation, position_frequencies
+from tinygrad_gpt.nn.functional.positions import Rotation
 from tinygrad_gpt.tensor import Tensor
 
 
@@ -44,6 +37,8 @@ class LlamaConfig(Config):
     zero_init: bool = False  # start each block's output projections, and an untied head, at zero
     embedding_std: Rate = 0.02
     rope_scaling: dict[str, float] | None = None  # Llama 3's: see llama3.py
+    _: KW_ONLY
+    attention_windows: Windows | None = None  # a sliding window for each layer in turn; 0 is none
     qkv_bias: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -125,9 +120,11 @@ class Llama(LanguageModel):
         with nn.init.skipped():
             self.token_embedding = nn.Embedding(config.vocab_size, config.embed_dim)
             self.rotary = nn.RotaryEmbedding(config.head_size, config.rope_base, frequencies=config.rope_frequencies)
-            self.blocks = nn.ModuleList(LlamaBlock(config) for _ in range(config.num_layers))
+            self.blocks = nn.ModuleList(blocks := [LlamaBlock(config) for _ in range(config.num_layers)])
             self.norm = nn.RMSNorm(config.embed_dim, config.norm_eps, config.norm_gain)
             self.head = nn.Linear(config.embed_dim, config.vocab_size, bias=False)
+        for block, window in zip(blocks, itertools.cycle(config.attention_windows or ())):
+            block.attention.set_window(window or None)
         if config.tie_embeddings:
             self.head.weight = self.token_embedding.weight
 
@@ -148,113 +145,3 @@ class Llama(LanguageModel):
 
     def cache_shape(self) -> tuple[int, int, int]:
         return len(self.blocks), self.config.kv_heads, self.config.head_size
-
-
-class LlamaFormat(FamilyFormat):
-    """Llama as transformers stores it, as llama.cpp does, and as `analyze` counts it."""
-
-    title, architecture = "Llama", "LlamaForCausalLM"
-    only_values: ClassVar = {"feed_forward": "swiglu", "qk_norm": False, "norm_gain": True}
-    keys: ClassVar = {
-        "vocab_size": "vocab_size",
-        "embed_dim": "hidden_size",
-        "num_heads": "num_attention_heads",
-        "num_layers": "num_hidden_layers",
-        "max_seq_len": "max_position_embeddings",
-        "num_kv_heads": "num_key_value_heads",
-        "head_dim": "head_dim",
-        "ff_dim": "intermediate_size",
-        "dropout": "attention_dropout",
-        "rope_base": "rope_theta",
-        "norm_eps": "rms_norm_eps",
-        "tie_embeddings": "tie_word_embeddings",
-    }
-    defaults: ClassVar = {
-        "vocab_size": 32000,
-        "hidden_size": 4096,
-        "num_attention_heads": 32,
-        "num_hidden_layers": 32,
-        "max_position_embeddings": 2048,
-        "intermediate_size": 11008,
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": False,
-    }
-    fixed: ClassVar = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_interleaved": False}
-    other_keys: ClassVar[tuple[str, ...]] = ("rope_scaling", "rope_parameters", "partial_rotary_factor")
-    harmless: ClassVar[tuple[str, ...]] = ("pretraining_tp", "is_llama_config", "max_sequence_length")
-    modules: ClassVar = {
-        "token_embedding": "model.embed_tokens",
-        "norm": "model.norm",
-        "head": "lm_head",
-        "attention_norm": "input_layernorm",
-        "attention.q_proj": "self_attn.q_proj",
-        "attention.k_proj": "self_attn.k_proj",
-        "attention.v_proj": "self_attn.v_proj",
-        "attention.out_proj": "self_attn.o_proj",
-        "feed_forward_norm": "post_attention_layernorm",
-        "feed_forward.gate": "mlp.gate_proj",
-        "feed_forward.up": "mlp.up_proj",
-        "feed_forward.down": "mlp.down_proj",
-    }
-    block_prefix = "model.layers"
-    constants = ("rotary_emb.inv_freq",)
-    gguf_architecture = "llama"
-    gguf_only_values = only_values
-
-    def write_config(self, model_type: str, config: LlamaConfig) -> dict[str, Any]:
-        sizes = {"num_kv_heads": config.kv_heads, "head_dim": config.head_size, "ff_dim": config.ff_size}
-        scaling = {"rope_scaling": {"rope_type": "llama3", **config.rope_scaling}} if config.rope_scaling else {}
-        return super().write_config(model_type, config.replace(**sizes)) | {"hidden_act": "silu"} | scaling
-
-    def read_config(self, settings: Mapping[str, Any], weights: StoredWeights | None) -> dict[str, Any]:
-        # In transformers the older key replaces the newer one whole, and both outrank the keys beside them.
-        rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
-        kind = rope.pop("rope_type", rope.pop("type", "default"))
-        is_scaled = kind == "llama3" and (weights or rope.keys() >= set(llama3.SCALING_KEYS))
-        scaling = {key: rope.pop(key, None) for key in llama3.SCALING_KEYS} if is_scaled else None
-        if weights:  # these change the outputs, but no size
-            if scaling:
-                llama3.check_scaling(scaling)
-            if kind not in ("default", "llama3"):
-                raise ValueError(f"it sets rope_type to {kind!r}, and only 'default' and 'llama3' are implemented")
-            if unknown := rope.keys() - {"rope_theta", "partial_rotary_factor"}:
-                raise ValueError(f"its rope settings hold {', '.join(sorted(unknown))}, which is not implemented")
-            require({**settings, **rope}, partial_rotary_factor=1.0)
-        fields = super().read_config({**settings, **rope}, weights) | {"rope_scaling": scaling}
-        return fields | {"tie_embeddings": fields["tie_embeddings"] and not (weights and self.has_own_head(weights))}
-
-    def describe_gguf(self, writer: Any, config: LlamaConfig) -> None:
-        writer.add_head_count_kv(config.kv_heads)
-        writer.add_key_length(config.head_size)
-        writer.add_value_length(config.head_size)
-        writer.add_layer_norm_rms_eps(config.norm_eps)
-        writer.add_rope_dimension_count(config.head_size)
-        writer.add_rope_freq_base(config.rope_base)
-
-    def gguf_tensors(self, name: str, array: NDArray[Any], config: LlamaConfig) -> Iterator[tuple[str, NDArray[Any]]]:
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # its rotary pairs are neighbours, ours half a head apart
-            array = array.reshape(-1, 2, config.head_size // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
-        yield name, array
-        if name == "token_embedding.weight" and config.rope_scaling:  # it divides the usual frequencies by these
-            usual = np.array(position_frequencies(config.head_size, config.rope_base))
-            yield "rope_freqs.weight", (usual / np.array(config.rope_frequencies)).astype(np.float32)
-
-    def anatomy(self, config: LlamaConfig) -> Anatomy:
-        width, size = config.embed_dim, config.head_size
-        queries, keys = config.num_heads * size, config.kv_heads * size
-        widening = (Matrix(width, config.ff_size),) * (2 if config.feed_forward == "swiglu" else 1)
-        gains = config.num_layers * 2 * (width + config.qk_norm * size) + width
-        return Anatomy(
-            self.title,
-            config,
-            kv_heads=config.kv_heads,
-            head_dim=size,
-            attention=(*(Matrix(width, n, config.qkv_bias) for n in (queries, keys, keys)), Matrix(queries, width)),
-            feed_forward=(*widening, Matrix(config.ff_size, width)),
-            position_parameters=0,
-            norm_parameters=gains if config.norm_gain else 0,
-            tied=config.tie_embeddings,
-        )
-
-
-register_family("llama", Llama, LlamaFormat())

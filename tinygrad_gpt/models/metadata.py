@@ -1,18 +1,19 @@
 """What a model folder says besides the architecture and the weights: special tokens, and what we only pass on."""
 
 import copy
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tinygrad_gpt.generation import Sampler
 from tinygrad_gpt.text import Tokenizer
-from tinygrad_gpt.text.conversations import END_OF_ANSWER
+from tinygrad_gpt.text.chat import END_OF_ANSWER
 from tinygrad_gpt.text.model_settings import end_tokens, token_ids
-from tinygrad_gpt.text.parsing import read_optional
+from tinygrad_gpt.text.parsing import read_optional, write_object
+from tinygrad_gpt.text.sources import GENERATION
 from tinygrad_gpt.text.tokenizer import ending_with, read_tokenizer
 
-GENERATION = "generation_config.json"
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,21 @@ class Metadata:
     config: dict[str, Any] = field(default_factory=dict)  # the keys of config.json that our config does not hold
     generation: dict[str, Any] = field(default_factory=dict)
     tokens: dict[str, list[int]] = field(default_factory=dict)  # the model's "bos" and "eos" when it was loaded
+
+    def __post_init__(self) -> None:
+        try:
+            Sampler(**self.sampling)
+        except ValueError as error:
+            raise ValueError(f"the model's {GENERATION if self.generation else 'config.json'}: {error}") from None
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The defaults of `generate`. Older folders keep them in config.json."""
+        settings = self.generation or self.config
+        rules = {name: settings[name] for name in SAMPLING if settings.get(name) is not None}
+        if rules.get("top_k") in (0, -1):  # both mean no limit
+            del rules["top_k"]
+        return rules | ({"temperature": 0} if settings.get("do_sample") is False else {})
 
 
 def read_metadata(model: Any, folder: Path, config: dict[str, Any]) -> None:
@@ -53,9 +69,9 @@ def write_metadata(model: Any, folder: Path, config: dict[str, Any], tokenizer: 
     def as_keys(roles: dict[str, list[int]]) -> dict[str, Any]:
         return {f"{role}_token_id": ids if len(ids) > 1 else next(iter(ids), None) for role, ids in roles.items()}
 
-    _write(folder / "config.json", config | as_keys(tokens) | kept.config | as_keys(changed))
+    write_object(folder / "config.json", config | as_keys(tokens) | kept.config | as_keys(changed))
     if kept.generation:
-        _write(folder / GENERATION, kept.generation | as_keys(changed))
+        write_object(folder / GENERATION, kept.generation | as_keys(changed))
     if tokenizer is not None:
         spellings = {token: text for text, token in tokenizer.vocabulary().items()}
 
@@ -73,7 +89,3 @@ def write_metadata(model: Any, folder: Path, config: dict[str, Any], tokenizer: 
         described = copy.copy(tokenizer)
         described.settings = {**usual, **as_names(tokens), **tokenizer.settings, **renamed}
         described.save(folder)
-
-
-def _write(path: Path, settings: dict[str, Any]) -> None:
-    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

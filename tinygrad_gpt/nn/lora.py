@@ -89,11 +89,14 @@ def freeze_all_but_adapters(model: Module) -> None:
 def merged_lora(model: Model) -> Model:
     """A model with plain Linears in place of the adapters. It shares all other weights, and `model` is unchanged.
 
-    What was frozen stays frozen.
+    What was frozen stays frozen. A model of 16-bit floats gives a float32 copy, since those would round most of an
+    update away.
     """
     adapters = [module for module in model.modules() if isinstance(module, LoRALinear)]
     if not adapters:
         return model
+    if adapters[0].weight.dtype.itemsize < 4:
+        return merged_lora(copy.deepcopy(model).to(dtype="float32"))
     memo: dict[int, object] = {id(tensor): tensor for tensor in model.named_state().values()}
     memo |= {id(adapter): adapter.merged() for adapter in adapters}
     return copy.deepcopy(model, memo)

@@ -1,7 +1,7 @@
 """From tokens to rows of ids and targets. Which rows a step gets depends on the seed and the step alone."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,10 @@ class Span(NamedTuple):
 
 
 class Dataset:
-    """Running text, which is cut into windows of `context` tokens; or `examples`, which take a row each."""
+    """Running text, which is cut into windows of `context` tokens; or `examples`, which take a row each if they fit.
+
+    With `cut`, as in runs of format 1, an example that does not fit gets only one row, and loses its end.
+    """
 
     def __init__(
         self,
@@ -33,10 +36,26 @@ class Dataset:
         context: int,
         examples: NDArray[np.int64] | None = None,
         gaps: NDArray[np.int64] | None = None,
+        cut: bool = False,
     ) -> None:
-        self.tokens, self.context, self.examples = tokens, context, examples
-        self.has_conversations = gaps is not None
+        self.tokens, self.context, self.has_conversations = tokens, context, gaps is not None
         self.gap_bounds = np.zeros(0, np.int64) if gaps is None else gaps.reshape(-1)  # start, stop, start, ...
+        if examples is not None and (examples[:, 2] - examples[:, 0] > context + 1).any():
+            examples = np.array([row for example in examples.tolist() for row in self._windows(example, cut)])
+        self.examples = examples  # by now, each fits
+
+    def _windows(self, example: list[int], cut: bool) -> Iterator[tuple[int, int, int]]:
+        """Rows that have each target once. A prompt that fits is read whole; other rows look back half a context."""
+        start, target, stop = example
+        whole_prompt = target - start <= self.context and not cut
+        while True:
+            first = max(start, min(stop - self.context - 1, target - max(1, self.context // 2)))
+            first, whole_prompt = start if whole_prompt else first, False
+            yield first, target, (target := min(stop, first + self.context + 1))
+            if (index := self.gap_bounds.searchsorted(target, "right")) % 2:  # the row ends within a gap
+                target = int(self.gap_bounds[index])
+            if cut or target >= stop:
+                return
 
     def training_spans(self, seed: int, first_row: int, count: int) -> list[Span]:
         """Rows of an endless series. An epoch visits every row once, in an order and at a shift of its own."""
@@ -64,16 +83,9 @@ class Dataset:
         return spans
 
     def _example(self, start: int, completion: int, stop: int) -> Span:
-        """One that is too long loses the start of its prompt, down to half the context, and then its end."""
-        start = max(start, min(stop - self.context - 1, completion - max(1, self.context // 2)))
-        stop = min(stop, start + self.context + 1)
         first, last = self.gap_bounds.searchsorted([completion, stop], "right").tolist()
         bounds = [*self.gap_bounds[first:last].tolist(), stop]  # a gap that is cut ends with the row
         return Span(start, completion, stop, tuple(zip(bounds[::2], bounds[1::2], strict=False)))
-
-    def count_cut(self) -> int:
-        """The examples that do not fit in a row."""
-        return 0 if self.examples is None else int((self.examples[:, 2] - self.examples[:, 0] > self.context + 1).sum())
 
     def batch(self, spans: Sequence[Span]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Ids and targets, (rows, time). Padding lies on the right, where a causal model never looks."""
@@ -98,14 +110,13 @@ def _epoch(seed: int, epoch: int, rows: int, spare: int) -> tuple[NDArray[np.int
     return generator.permutation(rows), int(generator.randint(spare + 1))
 
 
-def split(corpus: Corpus, context: int, held_out: float) -> tuple[Dataset, Dataset]:
+def split(corpus: Corpus, context: int, held_out: float, cut: bool = False) -> tuple[Dataset, Dataset]:
     """What to train on, and the share `held_out` from the end, unless the files set some aside themselves."""
     tokens, examples = corpus.tokens, corpus.examples
     if examples is not None:
         end = int(len(examples) * (1 - held_out))
-        return Dataset(tokens, context, examples[:end], corpus.gaps), Dataset(
-            tokens, context, examples[end:], corpus.gaps
-        )
+        first, last = (Dataset(tokens, context, part, corpus.gaps, cut) for part in (examples[:end], examples[end:]))
+        return first, last
     if corpus.held_out is not None:
         return Dataset(tokens, context), Dataset(corpus.held_out, context)
     end = int(len(tokens) * (1 - held_out))

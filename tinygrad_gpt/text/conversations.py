@@ -4,13 +4,23 @@ import copy
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tinygrad_gpt.text.chat import MESSAGE_END, ChatFormat, Message, unescaped
+from tinygrad_gpt.text.chat import END_OF_ANSWER, MESSAGE_END, ChatFormat, Message, unescaped
+from tinygrad_gpt.text.fields import (
+    LEARN_FLAGS,
+    REASONING,
+    Fields,
+    by_plain_names,
+    check_unused,
+    checked_string,
+    is_empty,
+    is_learned,
+)
 from tinygrad_gpt.text.parsing import parsed
-from tinygrad_gpt.text.records import checked_string
+from tinygrad_gpt.text.terminal import visible
 from tinygrad_gpt.text.tokenizer import Tokenizer, ending_with
 
 ROLES = {
@@ -18,8 +28,6 @@ ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
 }
-REASONING = "reasoning_content"  # the field of a message from which Qwen3's template takes its <think> part
-END_OF_ANSWER = "\x04"  # ASCII's "end of transmission", for a tokenizer that has no end-of-text token
 # What a model with no template is given. START and END stand for the text of its own tokens.
 PLAIN_TEMPLATE = (
     "START{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
@@ -39,10 +47,22 @@ class Conversation:
 
     def __iter__(self) -> Iterator[str]:
         """The text for a new tokenizer to learn from."""
-        return (f"{message['role'].capitalize()}:\n{message['content']}\n" for message in self.messages)
+        texts = (f"{message['role'].capitalize()}:\n{message['content']}\n" for message in self.messages)
+        return (text.replace(END_OF_ANSWER, visible(END_OF_ANSWER)) for text in texts)
 
     def parts(self, chat: ChatFormat, special: bool = False) -> list[str]:
         """Its text under the template, as a prompt, an answer, a prompt and so on. An answer ends in the stop token."""
+        if chat.stop_token is None:
+            raise ValueError(
+                "the model's chat template ends an answer with no token that could stop it; give it a template that "
+                "writes eos_token there, or set the template to None for a plain one"
+            )
+        for name in (name for index in self.answers for name in REASONING if name in self.messages[index]):
+            if not chat.writes_reasoning:
+                raise ValueError(
+                    f"the model's chat template does not write the field {name!r}; move it into the content, or name "
+                    "it in ignore_fields"
+                )
         marked = []
         for message in self.messages if special else chat.escaped(self.messages):
             words = message["content"].rstrip()  # the mark must not keep a template from trimming the content
@@ -50,7 +70,10 @@ class Conversation:
         pieces = chat.render(marked).split(MESSAGE_END)  # each but the last ends with a message
         if len(pieces) != len(marked) + 1:
             raise ValueError("the model's chat template leaves out or repeats one of its messages")
-        (opening, closing), text, bounds = chat.around_answer, "".join(pieces), [0]
+        opening, closing = chat.around_answer
+        if closing not in pieces[-1]:  # as in GLM-4, whose answers end with the token that opens the next question
+            pieces[-1] = closing
+        text, bounds = "".join(pieces), [0]
         ends = [0, *itertools.accumulate(map(len, pieces))]
         for index in self.answers:
             if opening in pieces[index]:
@@ -66,7 +89,7 @@ class Conversation:
 
     def is_whole_in(self, text: str) -> bool:
         """Whether the answers are in this text, spaces aside. Many templates leave out their reasoning."""
-        said = (self.messages[index].get(key, "") for index in self.answers for key in (REASONING, "content"))
+        said = (self.messages[index].get(key, "") for index in self.answers for key in (*REASONING, "content"))
         written = "".join(unescaped(text).split())
         return all("".join(each.split()) in written for each in said)
 
@@ -89,51 +112,62 @@ def with_template(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def read_conversation(record: dict[str, Any], taken: list[str], where: str) -> Conversation:
-    """From a list of messages in the one field that is `taken`, or from Alpaca's instruction and output in the two."""
-    fields = {name.strip().casefold(): value for name, value in record.items() if value not in (None, "", [], "[]")}
-    if unread := next((name for name in ("tools", "functions") if name in fields), None):
+def read_conversation(fields: Fields, taken: list[str], where: str, ignored: Collection[str]) -> Conversation:
+    """From a list of messages in the one field that is `taken`, or from Alpaca's instruction and output in the two.
+
+    The fields that it uses are taken out of `fields`.
+    """
+    if unread := next((name for name in ("tools", "functions") if not is_empty(fields.get(name))), None):
         raise ValueError(f"{where}, has {unread!r}, and training on tool calls is not implemented; remove that record")
-    if len(taken) == 1:
-        turns = [_turn(each, where) for each in _as_list(record[taken[0]], taken[0], where)]
-    else:
-        instruction, output = (checked_string(record[key], key, where) for key in taken)
-        turns = _alpaca_turns(fields, instruction, output, where)
-    if "system" in fields and not any(turn["role"] == "system" for turn in turns):
-        turns.insert(0, {"role": "system", "content": checked_string(fields["system"], "system", where)})
-    learned = [turn.pop("weight", 1) and turn["role"] == "assistant" and turn["content"].strip() for turn in turns]
-    return Conversation(list(turns), [index for index, is_learned in enumerate(learned) if is_learned], where)
+    messages = _as_list(fields.pop(taken[0]), taken[0], where) if len(taken) == 1 else _alpaca(fields, taken, where)
+    turns = [_turn(message, where, ignored) for message in messages]
+    if not is_empty(fields.get("system")) and not any(message["role"] == "system" for message, _ in turns):
+        turns.insert(
+            0, _turn({"role": "system", "content": checked_string(fields.pop("system"), "system", where)}, where)
+        )
+    return Conversation(
+        [message for message, _ in turns], [i for i, (_, learned) in enumerate(turns) if learned], where
+    )
 
 
-def _turn(message: Any, where: str) -> dict[str, Any]:
-    """A message with its weight. ShareGPT says "from" and "value" for "role" and "content"."""
-    fields = {name.strip().casefold(): value for name, value in message.items()} if isinstance(message, dict) else {}
+def _turn(message: object, where: str, ignored: Collection[str] = ()) -> tuple[Message, bool]:
+    """A message, and whether to learn it. ShareGPT says "from" and "value" for "role" and "content"."""
+    fields = by_plain_names(message, ignored) if isinstance(message, dict) else {}
     if fields.get("tool_calls") or fields.get("function_call"):
         raise ValueError(f"{where}, has a tool call, and training on those is not implemented; remove that record")
-    if not (fields.keys() >= {"role", "content"} or fields.keys() >= {"from", "value"}):
+    if not (
+        keys := next((pair for pair in (("role", "content"), ("from", "value")) if fields.keys() >= {*pair}), None)
+    ):
         raise ValueError(
             f"{where}, has the message {json.dumps(message)[:60]}; each needs a 'role' and a 'content', or ShareGPT's "
             "'from' and 'value'"
         )
-    name, key = fields.get("role", fields.get("from")), "content" if "content" in fields else "value"
+    name, content = map(fields.pop, keys)
     if (role := ROLES.get(str(name).strip().casefold())) is None:
         raise ValueError(f"{where}, has the role {name!r:.40}; use system, user or assistant")
-    if isinstance(content := fields[key], list) and all(isinstance(part, dict) and "text" in part for part in content):
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        for part in content:
+            check_unused(by_plain_names(part, ["text", *ignored]), where, ("text", "input_text", "output_text"))
         content = "".join(checked_string(part["text"], "text", where) for part in content)
-    if fields.get("weight") not in (None, 0, 1):
-        raise ValueError(f"{where}, has the weight {fields['weight']!r:.40}; use 1 to learn a message, or 0 not to")
-    turn = {"role": role, "content": checked_string(content, key, where), "weight": fields.get("weight") != 0}
-    return turn | ({REASONING: checked_string(fields[REASONING], REASONING, where)} if fields.get(REASONING) else {})
+    turn = {"role": role, "content": checked_string(content, keys[1], where)}
+    if role == "assistant" and (key := next((key for key in REASONING if fields.get(key)), None)):
+        turn[key] = checked_string(fields.pop(key), key, where)
+    flags = {key: fields[key] for key in LEARN_FLAGS if key in fields and key != "weight"}  # ShareGPT weighs all turns
+    if (learned := is_learned(fields, where)) and role != "assistant":
+        check_unused(flags, where)  # only answers can be learned
+    check_unused(fields, where, turn.values())
+    return turn, learned and role == "assistant" and bool(turn["content"].strip())
 
 
-def _alpaca_turns(fields: dict[str, Any], instruction: str, output: str, where: str) -> list[dict[str, Any]]:
+def _alpaca(fields: Fields, taken: list[str], where: str) -> list[Message]:
     texts = []
-    for pair in _as_list(fields.get("history", []), "history", where):
+    for pair in _as_list(fields.pop("history", None) or [], "history", where):
         if not isinstance(pair, list) or len(pair) != 2:
             raise ValueError(f"{where}, has {json.dumps(pair)[:40]} in its 'history'; give [question, answer] pairs")
         texts += [checked_string(text, "history", where) for text in pair]
-    inputs = [checked_string(fields[key], key, where) for key in ("input", "context") if key in fields]
-    texts += ["\n\n".join(text for text in (instruction, *inputs) if text.strip()), output]
+    inputs = [key for key in ("input", "context") if not is_empty(fields.get(key))]
+    *question, answer = (checked_string(fields.pop(key), key, where) for key in (taken[0], *inputs, taken[1]))
+    texts += ["\n\n".join(text for text in question if text.strip()), answer]
     return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
 
 

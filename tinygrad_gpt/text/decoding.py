@@ -1,13 +1,17 @@
 """From the bytes of a file to clean text, a block at a time."""
 
 import codecs
+import contextlib
 import gzip
 import io
+import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 BLOCK_BYTES = 1 << 16
+STANDARD_INPUT = "-"
 BYTE_ORDER_MARKS = {  # UTF-32's comes first, since it begins with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -25,7 +29,7 @@ def check_encoding(encoding: str) -> None:
 
 
 def read_blocks(
-    path: Path, name: str, encoding: str | None = None, on_read: Callable[[int], None] | None = None
+    path: Path | str, name: str, encoding: str | None = None, on_read: Callable[[int], None] | None = None
 ) -> Iterator[str]:
     """The text with every line end as "\\n". A byte order mark outranks `encoding`, which is UTF-8 by default."""
     check_encoding(encoding := encoding or "utf-8")
@@ -59,12 +63,36 @@ def is_binary(path: Path, name: str, encoding: str | None) -> bool:
     return 0 in block and not block.startswith(tuple(BYTE_ORDER_MARKS)) and 0 not in "a".encode(encoding)
 
 
-def _raw_blocks(path: Path, name: str, on_read: Callable[[int], None] | None) -> Iterator[bytes]:
-    with path.open("rb") as file:
+def lines(blocks: Iterable[str], name: str, longest: int) -> Iterator[str]:
+    """Not `splitlines`, which also breaks at characters that a line may hold."""
+    started: list[str] = []
+    for block in blocks:
+        *whole, rest = block.split("\n")
+        for line in whole:
+            yield "".join([*started, line, "\n"])
+            started = []
+        started.append(rest)
+        if sum(map(len, started)) > longest:
+            raise ValueError(f"{name} has a line that is longer than the {longest:,} characters that one may have")
+    yield "".join(started)
+
+
+def opened(path: Path | str) -> contextlib.AbstractContextManager[Any]:
+    """A file or standard input, for reading bytes."""
+    if path != STANDARD_INPUT:
+        return Path(path).expanduser().open("rb")
+    if sys.stdin is None:
+        raise ValueError("standard input is closed, so there is nothing to read")
+    file: Any = sys.stdin.buffer
+    return contextlib.nullcontext(file if hasattr(file, "peek") else io.BufferedReader(file))
+
+
+def _raw_blocks(path: Path | str, name: str, on_read: Callable[[int], None] | None) -> Iterator[bytes]:
+    with opened(path) as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        position = 0
+        read, position = stream.read if file.seekable() else stream.read1, 0  # a pipe gives what it has so far
         try:
-            while block := stream.read(BLOCK_BYTES):
+            while block := read(BLOCK_BYTES):
                 if on_read:
                     on_read(file.tell() - position)
                     position = file.tell()

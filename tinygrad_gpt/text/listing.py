@@ -1,7 +1,7 @@
 """Which files a source stands for, and the report of what was taken from them and what was passed over."""
 
+import os
 import shutil
-import sys
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tinygrad_gpt.text.decoding import STANDARD_INPUT, opened
 from tinygrad_gpt.text.sources import Source
 
-STANDARD_INPUT = "-"
 SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "$recycle.bin", "icon\r"}
 NOT_TEXT = {  # any other binary file is known by a NUL byte, but these need not have one
     *(".jpg", ".jpeg", ".png", ".gif", ".webp", ".mp3", ".mp4", ".pdf", ".doc", ".docx", ".odt", ".epub"),
@@ -94,19 +94,31 @@ def is_stream(source: Source) -> bool:
     return source == STANDARD_INPUT or (path.exists() and not path.is_file() and not path.is_dir())
 
 
+def is_repeat(path: Path, seen: set[object], report: Report) -> bool:
+    """Was this file listed before, under any name? Read twice, it would be both held out and trained on."""
+    status = path.stat()
+    if repeat := (key := (status.st_dev, status.st_ino or path.resolve())) in seen:
+        report.passed_over(path, "files that were read under another name")
+    seen.add(key)
+    return repeat
+
+
 @contextmanager
 def text_files(sources: Sequence[Source], report: Report | None = None) -> Iterator[list[TextFile]]:
-    """The files behind `sources`. Pipes are copied aside, since a text is read more than once."""
+    """The files behind `sources`, each once. Pipes are copied aside, since a text is read more than once."""
     with ExitStack() as stack:
-        files = []
-        for source in sources:
-            given = Path(source).expanduser()
+        files, seen, report = [], set[object](), report or Report()
+        for source in dict.fromkeys(sources):
             if is_stream(source):
                 copy = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "input")
-                piped = source == STANDARD_INPUT
-                with copy.open("wb") as file:
-                    shutil.copyfileobj(sys.stdin.buffer if piped else stack.enter_context(given.open("rb")), file)
-                files.append(TextFile(copy, "standard input" if piped else str(source)))
+                with opened(os.fspath(source)) as stream, copy.open("wb") as file:
+                    shutil.copyfileobj(stream, file)
+                files.append(TextFile(copy, name_of(source)))
             else:
-                files += [TextFile(path, str(path), given.is_dir()) for path in list_files(source, report)]
+                paths = (path for path in list_files(source, report) if not is_repeat(path, seen, report))
+                files += [TextFile(path, str(path), Path(source).expanduser().is_dir()) for path in paths]
         yield files
+
+
+def name_of(source: Source) -> str:
+    return "standard input" if source == STANDARD_INPUT else str(source)

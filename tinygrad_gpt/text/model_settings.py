@@ -9,7 +9,8 @@ from tinygrad_gpt.text.parsing import read_optional
 
 def tokenizer_settings(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json, with what transformers would add to it from other files, so that one file can hold all."""
-    settings = read_optional(folder / "tokenizer_config.json")
+    stored = read_optional(folder / "tokenizer_config.json")
+    settings = {key: value for key, value in stored.items() if not key.endswith(("_file", "name_or_path"))}  # paths
     if "added_tokens_decoder" not in settings:  # the older layout
         settings |= {role: spelling(token) for role, token in read_optional(folder / "special_tokens_map.json").items()}
     paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}

@@ -1,8 +1,7 @@
-"""Settings from JSON and TOML, nested no deeper than the code that walks them can follow."""
+"""Settings in JSON and TOML, nested no deeper than the code that walks them can follow."""
 
 import json
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,22 +23,20 @@ def parsed(parse: Callable[..., Any], *arguments: Any) -> Any:
     raise ValueError(TOO_DEEP)
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """A file that holds one JSON object. The ValueError gives only the cause: the caller knows the remedy."""
-    value: dict[str, Any] = parsed(_json_object, path.read_bytes())
-    return value
-
-
-def _json_object(content: bytes) -> dict[str, Any]:
-    if not isinstance(value := json.loads(content), dict):
-        raise ValueError(f"it holds a {type(value).__name__}")
+def read_object(path: Path, remedy: str = "fetch or save it again") -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    try:
+        if not isinstance(value := parsed(json.loads, path.read_bytes()), dict):
+            raise ValueError(f"it holds a {type(value).__name__}")
+    except ValueError as error:
+        raise ValueError(f"{path} is not a JSON object ({error}); {remedy}") from None
     return value
 
 
 def read_optional(path: Path) -> dict[str, Any]:
-    """The same for a file that a model can do without."""
-    try:
-        return read_object(path) if path.is_file() else {}
-    except ValueError as error:
-        warnings.warn(f"{path} is not a JSON object ({error}), and is left out; fetch or save it again", stacklevel=2)
-        return {}
+    """The same for a file that need not be there."""
+    return read_object(path) if path.is_file() else {}
+
+
+def write_object(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -1,9 +1,8 @@
 """Streaming text into a folder of token files. docs/formats.md describes the folder."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO
@@ -14,69 +13,67 @@ from tinygrad_gpt.text.bpe import train_bpe
 from tinygrad_gpt.text.chat import ChatFormat
 from tinygrad_gpt.text.conversations import PLAIN_CHARACTERS, Conversation, with_template
 from tinygrad_gpt.text.decoding import BLOCK_BYTES
-from tinygrad_gpt.text.listing import Report, TextFile
+from tinygrad_gpt.text.listing import Report
+from tinygrad_gpt.text.parsing import write_object
 from tinygrad_gpt.text.pieces import MARGIN, Piece, cut, joins_cleanly
-from tinygrad_gpt.text.reading import Document, Example, read_documents
+from tinygrad_gpt.text.reading import Document, Example, OnRead, Text
 from tinygrad_gpt.text.token_files import CONVERSATIONS_FORMAT, EXAMPLES, FORMAT, GAPS, MANIFEST, TOKENS
-from tinygrad_gpt.text.tokenizer import ByteTokenizer, CharTokenizer, Ids, Tokenizer, load_tokenizer
+from tinygrad_gpt.text.tokenizer import ByteTokenizer, CharTokenizer, Ids, Tokenizer
 
-DEFAULT_BPE_SIZE = 4096
+SAMPLE_PIECE = 2048  # characters
 BATCH_LENGTH = 1 << 19  # characters that are encoded at once, on all cores
 BATCH_PIECES = 2048
 KINDS: dict[type, str] = {Example: "prompts and completions", Conversation: "conversations"}
 LEAD_IN = 40  # the characters before a turn that are encoded with it
 
 
-@dataclass(frozen=True)
-class Text:
-    """Files, and how to read them."""
-
-    files: Sequence[TextFile]
-    encoding: str | None = None
-    field: str = "text"
-    special: bool = False  # whether "<|endoftext|>" in the text is that token
-
-    @property
-    def size(self) -> int:
-        return sum(file.path.stat().st_size for file in self.files)
-
-    def documents(
-        self, on_read: Callable[[int], None] | None = None, report: Report | None = None
-    ) -> Iterator[Document]:
-        return read_documents(self.files, self.encoding, self.field, on_read, report)
+def characters_of(text: Text, on_read: OnRead = None) -> CharTokenizer:
+    """Those of the held-out part too, which could otherwise not be written down. No count of them is kept."""
+    characters = {"\n"}  # it parts documents, and starts an empty prompt
+    for document in text.documents(on_read):
+        characters.update(PLAIN_CHARACTERS if isinstance(document, Conversation) else "")
+        for block in document:
+            characters.update(block)
+    return CharTokenizer(sorted(characters))
 
 
-def make_tokenizer(
-    name: str, text: Text, vocab_size: int | None = None, on_read: Callable[[int], None] | None = None
-) -> Tokenizer:
-    """Learn "char" or "bpe" from the text. Any other name is loaded."""
-    if name == "bpe":
-        blocks = (block for document in text.documents(on_read) for block in _in_blocks(document))
-        return train_bpe(blocks, vocab_size or DEFAULT_BPE_SIZE)
-    if name == "char":
-        characters = {"\n"}  # it parts documents, and starts an empty prompt
+def learn_bpe(text: Text, vocab_size: int, share: float, sample: float, on_read: OnRead = None) -> Tokenizer:
+    """From the first `share` of the examples, or of the bytes of running text, and of that from an even `sample`."""
+
+    def pieces(on_read: OnRead) -> Iterator[tuple[str, int]]:
+        """Each with what it counts towards the share."""
         for document in text.documents(on_read):
-            characters.update(PLAIN_CHARACTERS if isinstance(document, Conversation) else "")
-            for block in document:
-                characters.update(block)
-        return CharTokenizer(sorted(characters))
-    return load_tokenizer(name)
+            if type(document) in KINDS:
+                yield "", 1
+            for piece in _in_blocks(document, SAMPLE_PIECE if sample < 1 else BLOCK_BYTES):
+                yield piece, 0 if type(document) in KINDS else len(piece.encode())
+
+    def chosen() -> Iterator[str]:
+        left = int(share * sum(count for _, count in pieces(None))) if share < 1 else sys.maxsize
+        seen = taken = 0
+        for piece, count in pieces(on_read):
+            if (left := left - count) < 0:
+                yield piece.encode()[: left + count].decode(errors="ignore")
+                return
+            if taken <= sample * (seen := seen + len(piece)):
+                taken += len(piece)
+                yield piece
+
+    return train_bpe(chosen(), vocab_size)
 
 
-def _in_blocks(texts: Iterable[str]) -> Iterator[str]:
+def _in_blocks(texts: Iterable[str], size: int = BLOCK_BYTES) -> Iterator[str]:
     """A record comes whole, and a tokenizer takes over a hundred bytes for each character that it is given."""
-    return (text[start : start + BLOCK_BYTES] for text in texts for start in range(0, len(text), BLOCK_BYTES))
+    return (text[start : start + size] for text in texts for start in range(0, len(text), size))
 
 
 def write_tokens(
-    text: Text,
-    tokenizer: Tokenizer,
-    folder: Path,
-    on_read: Callable[[int], None] | None = None,
-    report: Report | None = None,
+    text: Text, tokenizer: Tokenizer, folder: Path, on_read: OnRead = None, report: Report | None = None
 ) -> None:
-    """The manifest comes last, so a folder that has one is whole."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Into an empty folder. The tokens are a copy of the text, so only their owner may read them."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    for name in (TOKENS, EXAMPLES, GAPS):
+        (folder / name).touch(0o600)
     with ExitStack() as opened:
         files = [opened.enter_context((folder / name).open("wb")) for name in (TOKENS, EXAMPLES, GAPS)]
         writer = _Writer(tokenizer, text.special, report := report or Report(), *files)
@@ -94,7 +91,7 @@ def write_tokens(
     manifest["eos_token_id"] = writer.tokenizer.eos_token_id
     if writer.kind == KINDS[Conversation]:
         manifest |= {"format": CONVERSATIONS_FORMAT, "gaps": writer.gaps}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    write_object(folder / MANIFEST, manifest)
 
 
 class _Writer:

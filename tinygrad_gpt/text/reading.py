@@ -1,28 +1,19 @@
 """Documents from files as people have them: plain text, tables and JSON."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tinygrad_gpt.text import fields
 from tinygrad_gpt.text.conversations import Conversation, read_conversation
 from tinygrad_gpt.text.decoding import is_binary, read_blocks
-from tinygrad_gpt.text.listing import NOT_TEXT, Report, TextFile, text_files
-from tinygrad_gpt.text.records import (
-    CONVERSATION,
-    CONVERSATION_FORMS,
-    DEFAULT_FIELD,
-    Record,
-    Table,
-    checked_string,
-    fields_to_take,
-    find_table,
-    has_field,
-    json_records,
-    table_records,
-)
+from tinygrad_gpt.text.fields import CONVERSATION, DEFAULT_FIELD, has_field
+from tinygrad_gpt.text.listing import NOT_TEXT, Report, TextFile, is_stream, list_files, name_of
+from tinygrad_gpt.text.records import Record, Table, find_table, json_records, table_records
 from tinygrad_gpt.text.sources import Source
 
 NO_FIELD = "none"
@@ -30,6 +21,9 @@ JSON_SUFFIXES, TABLE_SUFFIXES = {".json", ".jsonl", ".ndjson"}, {".csv", ".tsv"}
 PROSE_SUFFIXES = {".txt", ".text", ".md"}
 STARTS_AS_JSON = re.compile(r'\s*[\[{][\s\[{]*"')
 MAX_SMALL_FILE = 10_000_000  # characters
+# The columns beside a plain text are metadata, whatever their names, except these.
+BESIDE_A_TEXT = ("train", "loss_mask", "system", "completion", *fields.REASONING)
+OnRead = Callable[[int], None] | None  # is told of each amount of bytes that is read
 
 
 class Example(NamedTuple):
@@ -45,30 +39,40 @@ Document = Iterable[str] | Example | Conversation  # plain text comes in blocks,
 def read_text(source: Source, encoding: str | None = None) -> str:
     """One small file in full, such as a prompt. It may be empty, and is never taken for records."""
     text = ""
-    with text_files([source]) as files:
-        for block in (block for file in files for block in read_blocks(file.path, file.name, encoding)):
+    for path in [os.fspath(source)] if is_stream(source) else list_files(source):
+        for block in read_blocks(path, name_of(path), encoding):
             if len(text := text + block) > MAX_SMALL_FILE:
-                raise ValueError(f"{source} has more than {MAX_SMALL_FILE:,} characters; give a shorter file")
+                raise ValueError(f"{name_of(source)} has more than {MAX_SMALL_FILE:,} characters; give a shorter file")
     return text
 
 
-def read_documents(
-    files: Sequence[TextFile],
-    encoding: str | None = None,
-    field: str = DEFAULT_FIELD,
-    on_read: Callable[[int], None] | None = None,
-    report: Report | None = None,
-) -> Iterator[Document]:
-    """A plain file is one document, and so is a record. Use up each before asking for the next."""
-    report = report or Report()
-    for file in files:
+class Text(NamedTuple):
+    """Files, and how to read them."""
+
+    files: Sequence[TextFile]
+    encoding: str | None = None
+    field: str = DEFAULT_FIELD
+    special: bool = False  # whether "<|endoftext|>" in the text is that token
+    ignore_fields: Collection[str] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(file.path.stat().st_size for file in self.files)
+
+    def documents(self, on_read: OnRead = None, report: Report | None = None) -> Iterator[Document]:
+        """A plain file is one document, and so is a record. Use up each before asking for the next."""
+        for file in self.files:
+            yield from self._read(file, on_read, report or Report())
+
+    def _read(self, file: TextFile, on_read: OnRead, report: Report) -> Iterator[Document]:
+        encoding, field = self.encoding, self.field
         suffix = Path(file.path.name.lower().removesuffix(".gz")).suffix
         if suffix in NOT_TEXT and not file.in_folder:
             raise ValueError(f"{file.name} is not text; save or unpack it as plain text, CSV or JSON")
         named_as_text = suffix in PROSE_SUFFIXES | JSON_SUFFIXES | TABLE_SUFFIXES
         if file.in_folder and not named_as_text and is_binary(file.path, file.name, encoding):
             report.passed_over(file.name, "what is not text")
-            continue
+            return
         read = partial(read_blocks, file.path, file.name, encoding)
         start = next(read(), "")
         if not start and not file.in_folder:
@@ -79,9 +83,9 @@ def read_documents(
             if kind == "settings" and file.in_folder:
                 report.passed_over(file.name, f"lone JSON objects with no field {field!r}")
             else:
-                yield from _documents(file.name, json_records(file.name, read(on_read)), field, report)
+                yield from _documents(file.name, json_records(file.name, read(on_read)), self, report)
         elif field != NO_FIELD and (table := _as_table(file.name, suffix, start, field)):
-            yield from _documents(file.name, table_records(file.name, read(on_read), table, report), field, report)
+            yield from _documents(file.name, table_records(file.name, read(on_read), table, report), self, report)
         else:
             report.took(file.name, "as plain text")
             yield read(on_read)
@@ -113,7 +117,7 @@ def _as_table(name: str, suffix: str, start: str, field: str) -> Table | None:
 
 def _taken_fields(where: str, names: Iterable[str], field: str) -> list[str]:
     try:
-        taken = fields_to_take(names := list(names), field)
+        taken = fields.fields_to_take(names := list(names), field)
     except ValueError as error:
         raise ValueError(f"{where} {error}") from None
     if not taken:
@@ -126,32 +130,52 @@ def _taken_fields(where: str, names: Iterable[str], field: str) -> list[str]:
     return taken
 
 
-def _documents(name: str, records: Iterable[Record], field: str, report: Report) -> Iterator[Document]:
+def _documents(name: str, records: Iterable[Record], text: Text, report: Report) -> Iterator[Document]:
     counts: Counter[tuple[str, ...]] = Counter()  # by the fields that were taken
-    taken, had_conversation = [field], False
+    field, taken, had_conversation = text.field, [text.field], False
     for line, record in records:
         where = f"{name}, line {line}"
         taken = [field] if field in record else _taken_fields(f"{where},", record, field)
-        if _is_conversation(record, taken, field):
-            conversation = read_conversation(record, taken, where)
-            if conversation.answers:
-                counts[tuple(taken)] += 1
-                yield conversation
-            else:
-                report.passed_over(where, "conversations in which the assistant says nothing")
-            continue
-        texts = [checked_string(record[key], key, where) for key in taken]
-        had_conversation |= not counts and field == DEFAULT_FIELD and has_field(record, CONVERSATION)
-        if len(texts) == 1 and not texts[0]:
-            report.passed_over(where, "records with no text")
+        if isinstance(document := _document(record, taken, text, where), str):
+            report.passed_over(where, document)
         else:
+            had_conversation |= not counts and isinstance(document, list) and has_field(record, CONVERSATION)
             counts[tuple(taken)] += 1
-            yield Example(*texts) if len(texts) > 1 else texts
+            yield document
     for keys, count in (counts or {tuple(taken): 0}).items():
         fields = " and the field ".join(map(repr, keys))
         report.took(f"{name} ({count:,} record{'s' * (count != 1)})", f"the field {fields}")
-    if had_conversation:
+    if had_conversation and field == DEFAULT_FIELD:
         report.passed_over(name, f"the conversations beside that (--field {CONVERSATION} takes them)")
+
+
+def _document(record: fields.Fields, taken: list[str], text: Text, where: str) -> Document | str:
+    """What a record holds, or why it is passed over."""
+    rest = fields.by_plain_names(record, [*text.ignore_fields, *taken])
+    document: Document
+    if _is_conversation(record, taken, text.field):
+        rest |= {key: record[key] for key in taken}
+        document = read_conversation(rest, taken, where, text.ignore_fields)
+        used: Sequence[str] = [message["content"] for message in document.messages]
+        if text.field != DEFAULT_FIELD:  # the user has chosen among the forms of the record
+            rest = fields.by_plain_names(rest, [DEFAULT_FIELD, *fields.PAIR])
+        elif any(str(rest.get("prompt", "")) in content for content in used):  # many sets repeat the question there
+            rest.pop("prompt", None)
+        if not document.answers:
+            return "conversations in which the assistant says nothing"
+    elif len(texts := [fields.checked_string(record[key], key, where) for key in taken]) > 1:
+        document, used = Example(*texts), texts
+    elif not texts[0]:
+        return "records with no text"
+    else:
+        document, used = texts, texts[0]
+        rest = {
+            key: value for key, value in rest.items() if key in BESIDE_A_TEXT or (key == "label" and value is False)
+        }
+    if not fields.is_learned(rest, where):
+        return "records that are marked as not to be learned"
+    fields.check_unused(rest, where, used)
+    return document
 
 
 def _is_conversation(record: dict[str, Any], taken: list[str], field: str) -> bool:
@@ -160,5 +184,5 @@ def _is_conversation(record: dict[str, Any], taken: list[str], field: str) -> bo
         value = record[taken[0]]
         if isinstance(value, list):
             return all(isinstance(message, dict) for message in value)
-        return names in CONVERSATION_FORMS and bool(STARTS_AS_JSON.match(str(value)))
-    return names in CONVERSATION_FORMS
+        return names in fields.CONVERSATION_FORMS and bool(STARTS_AS_JSON.match(str(value)))
+    return names in fields.CONVERSATION_FORMS

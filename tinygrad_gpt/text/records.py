@@ -1,6 +1,5 @@
 """Records from tables and JSON, one at a time, each with the number of its line."""
 
-import contextlib
 import csv
 import io
 import itertools
@@ -9,55 +8,19 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tinygrad_gpt.text.decoding import lines
+from tinygrad_gpt.text.fields import has_field
 from tinygrad_gpt.text.listing import Report
 from tinygrad_gpt.text.parsing import MAX_DEPTH, TOO_DEEP, parsed
 
 MAX_RECORD = 100_000_000  # characters: a record is held whole
 TOO_LONG = f"is longer than the {MAX_RECORD:,} characters that a record may have; split it, or save it as plain text"
-DEFAULT_FIELD = "text"
-PAIR = ("prompt", "completion")
-CONVERSATION = "conversation"  # as a field, it asks for a conversation in any of its forms
-MESSAGE_LISTS = (("messages",), ("conversations",), (CONVERSATION,))
-CONVERSATION_FORMS = (*MESSAGE_LISTS, ("instruction", "output"), ("instruction", "response"))  # the last two: Alpaca
 DELIMITERS = ",;\t|"
 ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 FIRST_ROWS = 20  # the header is among them
 COLUMN_NAME = re.compile(r"[\w#%$(][\w ()\[\]/#%$&+?'*.:-]{0,60}(?<![.:])| +[^\W\d]\w* *")
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep their byte order marks
 Record = tuple[int, dict[str, Any]]
-
-
-def fields_to_take(names: Iterable[str], field: str) -> list[str]:
-    """`field` as `names` spells it. The default gives way to a prompt and a completion, or to a conversation."""
-    names = list(names)
-    others = {DEFAULT_FIELD: (PAIR, *CONVERSATION_FORMS), CONVERSATION: CONVERSATION_FORMS}.get(field, ())
-    for wanted in ([field], *others):
-        found = [[name for name in names if name == one] or _in_any_case(names, one) for one in wanted]
-        if all(found):
-            if twice := next((spellings for spellings in found if len(spellings) > 1), None):
-                raise ValueError(f"has {' and '.join(map(repr, twice))}; rename those that do not hold the text")
-            return [spellings[0] for spellings in found]
-    return []
-
-
-def has_field(names: Iterable[str], field: str) -> bool:
-    with contextlib.suppress(ValueError):  # it has it twice
-        return bool(fields_to_take(names, field))
-    return True
-
-
-def checked_string(text: Any, key: str, where: str) -> str:
-    if not isinstance(text, str):
-        raise ValueError(f"{where}, has {json.dumps(text)[:40]} as its {key!r}; it must be a string")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{where}, has half a character, {text[error.start]!a}, in its {key!r}; remove it") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _in_any_case(names: list[str], wanted: str) -> list[str]:
-    return [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
 
 
 def json_records(name: str, blocks: Iterable[str]) -> Iterator[Record]:
@@ -146,7 +109,7 @@ def _are_titles(rows: list[list[str]]) -> bool:
 
 def table_records(name: str, blocks: Iterable[str], table: Table, report: Report) -> Iterator[Record]:
     typed_by_hand = {cell[:1] for cell in table.header[1:]} == {" "}  # as in: 1, "some text"
-    reader = _reader(_lines(blocks), table.delimiter, skipinitialspace=typed_by_hand, strict=True)
+    reader = _reader(lines(blocks, name, MAX_RECORD), table.delimiter, skipinitialspace=typed_by_hand, strict=True)
     header, line = [cell.strip() for cell in table.header], 1
     try:
         for index, row in enumerate(reader):
@@ -179,17 +142,3 @@ def _reader(lines: Iterable[str], delimiter: str, **options: Any) -> Any:
 def _width(row: Sequence[str]) -> int:
     """Without the empty cells that spreadsheets add at the end."""
     return next((width for width in range(len(row), 0, -1) if row[width - 1].strip()), 0)
-
-
-def _lines(blocks: Iterable[str]) -> Iterator[str]:
-    """Not `splitlines`, which also breaks at characters that a cell may hold."""
-    started: list[str] = []
-    for block in blocks:
-        *whole, rest = block.split("\n")
-        for line in whole:
-            yield "".join([*started, line, "\n"])
-            started = []
-        started.append(rest)
-        if sum(map(len, started)) > MAX_RECORD:
-            raise csv.Error(f"it {TOO_LONG}")
-    yield "".join(started)

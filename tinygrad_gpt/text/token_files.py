@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_gpt.text.listing import Report, list_files
+from tinygrad_gpt.text.listing import Report, is_repeat, list_files
 from tinygrad_gpt.text.parsing import read_object
 from tinygrad_gpt.text.sources import Source
 from tinygrad_gpt.text.tokenizer import CharTokenizer, Ids, Tokenizer, ending_with, read_tokenizer
@@ -58,6 +58,11 @@ class Corpus:
     text_bytes: int | None = None
     gaps: NDArray[np.int64] | None = None  # of conversations: where each prompt between two answers starts and ends
 
+    @property
+    def longest_example(self) -> int:
+        """The context that it needs, or 0 for running text."""
+        return 0 if self.examples is None else int((self.examples[:, 2] - self.examples[:, 0]).max()) - 1
+
 
 def holds_tokens(source: Source) -> bool:
     path = Path(source).expanduser()
@@ -82,14 +87,21 @@ def token_paths(source: Source) -> list[Path]:
     return [file for file in list_files(path) if _is_token_file(file) and path in (file, file.parent)]
 
 
-def open_tokens(sources: Sequence[Source], report: Report | None = None) -> Corpus:
-    paths, report = [path for source in sources for path in token_paths(source)], report or Report()
-    for folder in (path for source in sources if (path := Path(source).expanduser()).is_dir()):
-        for other in sorted(set(folder.iterdir()).difference(paths)):
-            if not other.name.startswith((".", "tokenizer", MANIFEST, "meta.pkl")):
-                report.passed_over(other, "what lies beside the token files (to take a text, name it)")
+def files_beside(sources: Sequence[Source]) -> list[Path]:
+    """What else the folders of token files hold."""
+    folders = (path for source in sources if (path := Path(source).expanduser()).is_dir())
+    others = (path for folder in folders for path in sorted({*folder.iterdir()}.difference(token_paths(folder))))
+    return [path for path in others if not path.name.startswith((".", "tokenizer", MANIFEST, "meta.pkl"))]
+
+
+def open_tokens(sources: Sequence[Source], report: Report | None = None, repeats: bool = False) -> Corpus:
+    """With `repeats`, a file that is named twice is read twice, as in runs of format 1."""
+    seen, report = set[object](), report or Report()
+    paths = [path for source in sources for path in token_paths(source) if repeats or not is_repeat(path, seen, report)]
+    for other in files_beside(sources):
+        report.passed_over(other, "what lies beside the token files (to take a text, name it)")
     if prepared := [path.parent for path in paths if path.name == TOKENS and path.with_name(MANIFEST).is_file()]:
-        if len(sources) > 1:
+        if paths != token_paths(prepared[0]):
             raise ValueError(f"{prepared[0]} cannot be joined with other data; give all the text to one `prepare`")
         report.took(prepared[0] / TOKENS, "as token ids")
         return _open_prepared(prepared[0])
@@ -112,14 +124,12 @@ def open_tokens(sources: Sequence[Source], report: Report | None = None) -> Corp
 
 
 def _open_prepared(folder: Path) -> Corpus:
+    manifest = read_object(folder / MANIFEST, "prepare the text again")
+    if (version := manifest.get("format", FORMAT)) not in (FORMAT, CONVERSATIONS_FORMAT):
+        raise ValueError(f"{folder} has format {version}, not {FORMAT}; upgrade tinygrad_gpt")
     try:
-        manifest = read_object(folder / MANIFEST)
-        if manifest["format"] not in (FORMAT, CONVERSATIONS_FORMAT):
-            raise NotImplementedError
         dtype, count, examples = np.dtype(manifest["dtype"]).newbyteorder("<"), manifest["tokens"], manifest["examples"]
         gaps = manifest["gaps"] if manifest["format"] == CONVERSATIONS_FORMAT else None
-    except NotImplementedError:
-        raise ValueError(f"{folder} has format {manifest['format']}, not {FORMAT}; upgrade tinygrad_gpt") from None
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{folder / MANIFEST} is damaged ({error!r}); prepare the text again") from None
     corpus = Corpus(

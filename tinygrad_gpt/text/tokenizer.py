@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_gpt.text.chat import ChatFormat, Message, check_messages
+from tinygrad_gpt.text.chat import ChatFormat, Message, check_arguments
 from tinygrad_gpt.text.model_settings import end_tokens, spelling, tokenizer_settings
-from tinygrad_gpt.text.parsing import read_optional
-from tinygrad_gpt.text.sources import Source, model_folder
+from tinygrad_gpt.text.parsing import read_optional, write_object
+from tinygrad_gpt.text.sources import GENERATION, TOKENIZER_FILES, Source, model_folder
+from tinygrad_gpt.text.writing import check_ours, replacing
 
 Ids = NDArray[np.integer[Any]]
 LEARNED = ("char", "bpe")  # from the text that they will encode
 KINDS = ("byte", *LEARNED)
+SIGN = '"added_tokens"'  # which any tokenizer.json has near its start
 END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
@@ -51,14 +53,20 @@ class Tokenizer:
     @property
     def chat_template(self) -> str | None:
         """The Jinja text that `apply_chat_template` runs. Assign one to change it."""
-        template = self.settings.get("chat_template")
-        if isinstance(template, list):  # several, by name
-            template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+        template = self._chat_templates.get("default")
         return template if template and isinstance(template, str) else None
 
     @chat_template.setter
     def chat_template(self, template: str | None) -> None:
         self.settings = {**self.settings, "chat_template": template}
+
+    @property
+    def _chat_templates(self) -> dict[str, Any]:
+        """A model may have several, by name."""
+        stored = self.settings.get("chat_template")
+        if isinstance(stored, list):
+            return {each.get("name"): each.get("template") for each in stored}
+        return stored if isinstance(stored, dict) else {"default": stored}
 
     @functools.cached_property
     def _plain(self) -> "_Engine":
@@ -80,6 +88,8 @@ class Tokenizer:
         *,
         tokenize: bool = True,
         special: bool = False,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
         **variables: Any,
     ) -> Any:
         """The ids of a conversation, such as [{"role": "user", "content": "Hello"}], as the model expects it.
@@ -87,12 +97,23 @@ class Tokenizer:
         add_generation_prompt: end with the words that open the assistant's turn
         tokenize: False gives the text
         special: read a marker such as "<|im_end|>" inside a message as its token, which lets a message forge a turn
-        variables: for the template, such as Qwen3's `enable_thinking=False`
+        continue_final_message: end within the last message, so that the model goes on with it
+        chat_template: the name or the text of another template
+        variables: for the template, such as `tools`, or Qwen3's `enable_thinking=False`
         """
-        chat = ChatFormat(self)
-        check_messages(messages)
-        messages = chat.escaped(messages) if tokenize and not special else messages
-        text = chat.render(messages, add_generation_prompt, **variables)
+        check_arguments(messages, variables)
+        if (add_generation_prompt, continue_final_message) not in ((False, False), (True, False), (False, True)):
+            raise ValueError("add_generation_prompt and continue_final_message are True or False, and not both True")
+        templates = self._chat_templates
+        usual = templates.get("tool_use") if variables.get("tools") is not None else None
+        chat = ChatFormat(self, templates.get(chat_template, chat_template) if chat_template else usual)
+        if tokenize and not special:
+            messages = chat.escaped(messages)
+            variables |= {name: chat.escaped(x) for name, x in variables.items() if not name.endswith("_token")}
+        if continue_final_message:
+            text = chat.continued(messages, **variables)
+        else:
+            text = chat.render(messages, add_generation_prompt, **variables)
         return chat.encode(text) if tokenize else text
 
     def with_start(self, ids: Iterable[int]) -> list[int]:
@@ -125,11 +146,12 @@ class Tokenizer:
         return tokens
 
     def save(self, folder: Source) -> None:
-        folder = Path(folder).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self.description, encoding="utf-8")
-        if self.settings:
-            (folder / "tokenizer_config.json").write_text(json.dumps(self.settings, indent=2) + "\n", encoding="utf-8")
+        """Files of a tokenizer that it replaces are deleted, since they would outrank its own."""
+        check_ours(path := Path(folder).expanduser() / "tokenizer.json", SIGN)
+        with replacing(path.parent, TOKENIZER_FILES if path.exists() else ()) as aside:
+            (aside / path.name).write_text(self.description, encoding="utf-8")
+            if self.settings:
+                write_object(aside / "tokenizer_config.json", self.settings)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(vocab_size={self.vocab_size})"
@@ -304,5 +326,5 @@ def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:
     tokenizer = read_tokenizer(path)
     if path.name != "tokenizer.json":
         return tokenizer
-    config, generation = (read_optional(path.with_name(name)) for name in ("config.json", "generation_config.json"))
+    config, generation = (read_optional(path.with_name(name)) for name in ("config.json", GENERATION))
     return ending_with(tokenizer, next(iter(end_tokens(config, generation, tokenizer.eos_token_id)), None))

@@ -1,8 +1,8 @@
 """Recipes, the training loop, evaluation, checkpoints and data parallelism."""
 
 from tinygrad_gpt.training.evaluation import Evaluation, evaluate
-from tinygrad_gpt.training.launch import Run, train
 from tinygrad_gpt.training.loop.callbacks import Progress
 from tinygrad_gpt.training.recipe import Recipe
+from tinygrad_gpt.training.trainer import Run, train
 
 __all__ = ["Evaluation", "Progress", "Recipe", "Run", "evaluate", "train"]

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from tinygrad_gpt.text import ByteTokenizer, Tokenizer
-from tinygrad_gpt.text.batches import Dataset, count_targets
+from tinygrad_gpt.text.batches import count_targets
+from tinygrad_gpt.training.evaluation import scored_bytes
 from tinygrad_gpt.training.loop import Loop
 from tinygrad_gpt.training.planning import most_epochs, rows_an_epoch
 
 RISE = 1.01  # a held-out loss this many times its lowest has risen by more than chance
 GAP = 1.2  # a held-out loss this many times the training loss shows that the text is being learned by heart
-ROWS_AT_ONCE = 256
 
 
 def overfitted(loop: Loop) -> bool:
@@ -26,7 +25,8 @@ def advice(loop: Loop, training_loss: float, held_out_loss: float | None, minute
     if held_out_loss is None:
         yield "No text was held out, so nothing shows whether the model overfitted. --held-out TEXT would."
         return
-    bits = held_out_loss / math.log(2) * tokens_a_byte(loop.held_out, loop.tokenizer)
+    spans = loop.held_out.evaluation_spans()
+    bits = held_out_loss * count_targets(spans) / math.log(2) / scored_bytes(loop.held_out, spans, loop.tokenizer)
     yield f"Score: {bits:.3f} bits per byte of held-out text. Lower is better, whichever the tokenizer."
     rows = loop.step * loop.settings.batch_size * loop.settings.accumulate
     epochs = rows / rows_an_epoch(loop.stepper.data)
@@ -49,14 +49,3 @@ def advice(loop: Loop, training_loss: float, held_out_loss: float | None, minute
             yield "More text would help most."
         else:
             yield f"More time would help most{f': try --minutes {max(1, round(4 * minutes))}' if minutes else ''}."
-
-
-def tokens_a_byte(dataset: Dataset, tokenizer: Tokenizer) -> float:
-    """Of the targets that an evaluation scores."""
-    if isinstance(tokenizer, ByteTokenizer):
-        return 1.0
-    spans, markers, size = dataset.evaluation_spans(), {tokenizer.eos_token_id, *tokenizer.start_ids}, 0
-    for first in range(0, len(spans), ROWS_AT_ONCE):
-        targets = dataset.batch(spans[first : first + ROWS_AT_ONCE])[1]
-        size += len(tokenizer.decode([t for t in targets[targets >= 0].tolist() if t not in markers]).encode())
-    return count_targets(spans) / max(1, size)

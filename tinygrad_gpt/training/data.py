@@ -2,29 +2,31 @@
 
 import copy
 import hashlib
-import math
+import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tinygrad_gpt.models import LanguageModel
-from tinygrad_gpt.text import ByteTokenizer, Tokenizer, load_tokenizer
-from tinygrad_gpt.text.batches import Dataset, split
-from tinygrad_gpt.text.bpe import train_bpe
+from tinygrad_gpt.text import Tokenizer, load_tokenizer
+from tinygrad_gpt.text.batches import split
 from tinygrad_gpt.text.chat import ChatFormat
 from tinygrad_gpt.text.listing import Report, TextFile, is_stream, list_files, text_files, why_passed_over
-from tinygrad_gpt.text.preparing import DEFAULT_BPE_SIZE, Text, make_tokenizer, write_tokens
-from tinygrad_gpt.text.token_files import MANIFEST, Corpus, holds_tokens, open_tokens, token_paths
+from tinygrad_gpt.text.preparing import characters_of, learn_bpe, write_tokens
+from tinygrad_gpt.text.reading import Text
+from tinygrad_gpt.text.token_files import Corpus, files_beside, holds_tokens, open_tokens, token_paths
 from tinygrad_gpt.text.tokenizer import LEARNED, ending_with
+from tinygrad_gpt.text.writing import replacing
 from tinygrad_gpt.training.console import Console
-from tinygrad_gpt.training.recipe import Recipe
 from tinygrad_gpt.training.recipe.settings import DataSettings
-from tinygrad_gpt.training.run_folder import files
 
 GPT2_TOKENIZER = "openai-community/gpt2"
-SAMPLE_PIECE = 2048  # characters
+DEFAULT_BPE_SIZE = 4096
+MARGIN = 1.25  # on the share of the text that a tokenizer does not see, so that it is seldom learned twice
 
 
 def are_tokens(sources: Sequence[str]) -> bool:
@@ -40,8 +42,8 @@ def prepare(
     console: Console,
     tokenizer: Tokenizer | None = None,
     settle: Callable[[Text], DataSettings] | None = None,
-) -> Corpus:
-    """Tokenize the text into `folder`, with `tokenizer` or else the one that `data` names.
+) -> None:
+    """Tokenize the text into an empty folder, with `tokenizer` or else the one that `data` names.
 
     `settle` may replace `data` once it has seen the text, which a pipe gives only once.
     """
@@ -51,47 +53,51 @@ def prepare(
         raise ValueError("data.vocab_sample is for a tokenizer that is learned; add --tokenizer bpe")
     report = Report()
     with text_files(data.text, report) if data.text else _python_help() as found:
-        text = Text(found, data.encoding, data.field, data.special)
+        text = Text(found, data.encoding, data.field, data.special, data.ignore_fields or ())
         data = settle(text) if settle else data
-        if tokenizer is None:
-            with console.bar("Learning tokens", text.size) as bar:
-                if data.vocab_sample:
-                    sample = _even_sample(text.documents(bar.advance), data.vocab_sample)
-                    tokenizer = train_bpe(sample, data.vocab_size or DEFAULT_BPE_SIZE)
-                else:
-                    tokenizer = make_tokenizer(data.tokenizer or "byte", text, data.vocab_size, bar.advance)
-            if tokenizer.vocab_size < (data.vocab_size or 0):
-                console.note(f"The text has enough pairs for only {tokenizer.vocab_size} tokens.")
-        with console.bar("Tokenizing", text.size) as bar:
-            write_tokens(text, tokenizer, folder, bar.advance, report)
+        learns = tokenizer is None and data.tokenizer == "bpe" and data.held_out and not data.held_out_text
+        # A plan may later hold out less than the usual share, and its recipe must still give this tokenizer.
+        needed = share = max(data.held_out, DataSettings().held_out) if learns else 0
+        for attempt in itertools.count():  # how much text the last tokens spell shows only once they are made
+            unseen = min(1, MARGIN * needed)
+            made = tokenizer or _make_tokenizer(data, text, 1 - unseen, console)
+            with console.bar("Tokenizing", text.size) as advance:
+                write_tokens(text, made, folder, advance, None if attempt else report)
+            if unseen in (0, 1) or (needed := _spelled_by_last(folder, made, share, data.special)) <= unseen:
+                break
     if data.text:
         console.note("\n".join(report.lines()))
-    corpus = open_tokens([folder])
-    if corpus.gaps is not None and not tokenizer.chat_template:
+    if made.vocab_size < (data.vocab_size or 0):
+        console.note(f"The text has enough pairs for only {made.vocab_size} tokens.")
+    if open_tokens([folder]).gaps is not None and not made.chat_template:
         console.note("The tokenizer has no chat template, so it is given a plain one, with User: and Assistant: lines.")
-    return corpus
+
+
+def _make_tokenizer(data: DataSettings, text: Text, share: float, console: Console) -> Tokenizer:
+    with console.bar("Learning tokens", text.size) as advance:
+        if data.tokenizer == "bpe":
+            return learn_bpe(text, data.vocab_size or DEFAULT_BPE_SIZE, share, data.vocab_sample or 1, advance)
+        return characters_of(text, advance) if data.tokenizer == "char" else load_tokenizer(data.tokenizer or "byte")
+
+
+def _spelled_by_last(folder: Path, bpe: Tokenizer, share: float, special: bool) -> float:
+    """The share of the text that is held out with this share of its tokens. BPE spells a byte as a character."""
+    if (corpus := open_tokens([folder])).examples is not None:
+        return share
+    lengths = np.array([len(spelling) for spelling, _ in sorted(bpe.vocabulary().items(), key=lambda x: x[1])], "u2")
+    lengths[bpe.eos_token_id] *= special  # or else it only parts documents
+    return sum(int(lengths[part].sum()) for part in split(corpus, 1, share)[1].tokens.parts) / (corpus.text_bytes or 1)
 
 
 def prepare_folder(data: DataSettings, out: Path, console: Console) -> Corpus:
-    """`prepare` into a new or empty folder. The files appear only when they are whole, and the manifest last."""
-    if not files.is_empty(out):
+    """`prepare` into a new or empty folder. Hidden files do not count: systems and editors leave them everywhere."""
+    if out.is_file() or any(out.glob("[!.]*")):
         raise FileExistsError(f"{out} already holds something, and would be overwritten; choose another --out")
     if are_tokens(data.text):
         raise ValueError(f"{data.text[0]} holds tokens already; give it to `train` as it is")
-    with files.folder_made(out), tempfile.TemporaryDirectory(dir=out, prefix=".preparing-") as aside:
-        prepare(data, Path(aside), console)
-        for path in sorted(Path(aside).iterdir(), key=lambda path: path.name == MANIFEST):
-            path.replace(out / path.name)
+    with replacing(out) as aside:
+        prepare(data, aside, console)
     return open_tokens([out])
-
-
-def _even_sample(documents: Iterable[Iterable[str]], share: float) -> Iterator[str]:
-    seen = taken = 0
-    for block in (block for document in documents for block in document):
-        for piece in (block[start : start + SAMPLE_PIECE] for start in range(0, len(block), SAMPLE_PIECE)):
-            if taken <= share * (seen := seen + len(piece)):
-                taken += len(piece)
-                yield piece
 
 
 @contextmanager
@@ -108,6 +114,10 @@ def _python_help() -> Iterator[list[TextFile]]:
 def open_with_tokenizer(data: DataSettings, console: Console, tokenizer: Tokenizer | None) -> Corpus:
     """Open token files. If they do not name their tokenizer, it is `tokenizer`, the one in `data`, or a guess."""
     corpus, name = open_tokens(data.text, report := Report()), data.text[0]
+    if corpus.held_out is None and corpus.text_bytes is None:  # nanoGPT's folders hold the text too, but also a val.bin
+        texts = (path for path in files_beside(data.text) if path.suffix not in (".bin", ".py"))
+        for text in (path for path in texts if path.stem.lower() != "readme" and not why_passed_over(path)):
+            raise ValueError(f"{token_paths(text.parent)[0]} may hold tokens, and {text} text; name the one to read")
     console.note("\n".join(report.lines()))
     if tokenizer is None and data.tokenizer and data.tokenizer not in LEARNED:
         tokenizer = load_tokenizer(data.tokenizer)
@@ -166,41 +176,18 @@ def run_tokenizer(corpus: Corpus, model: Any, run: Path) -> Tokenizer:
     return tokenizer if tokenizer is made_with else ending_with(tokenizer, getattr(model, "eos_token_id", None))
 
 
-def describe_examples(corpus: Corpus, context: int, flag: str = "--context") -> str:
-    """How many there are, and how many of them are cut."""
+def describe_examples(corpus: Corpus, context: int, cut: bool = False) -> str:
+    """How many there are, and how many of them do not fit in a row."""
     assert corpus.examples is not None
     text = f"{len(corpus.examples):,} {'prompts with completions' if corpus.gaps is None else 'conversations'}"
-    if too_long := Dataset(corpus.tokens, context, corpus.examples).count_cut():
-        longest = int((corpus.examples[:, 2] - corpus.examples[:, 0]).max()) - 1
-        text += f", {too_long:,} of them cut to fit {flag} {context} (the longest needs {longest:,})"
+    if too_long := int((corpus.examples[:, 2] - corpus.examples[:, 0] > context + 1).sum()):
+        how = "cut to fit" if cut else "in several rows of"
+        text += f", {too_long:,} of them {how} {context} tokens (the longest needs {corpus.longest_example:,})"
     return text
 
 
 def same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
     return first.description == second.description or first.vocabulary() == second.vocabulary()
-
-
-def datasets(corpus: Corpus, recipe: Recipe) -> tuple[Dataset, Dataset]:
-    """The training and held-out sets, if there is enough for both."""
-    rows, context, share = recipe.train.batch_size, recipe.train.context or 1, recipe.data.held_out
-    training, held_out = split(corpus, context, share)
-    if corpus.examples is not None:
-        if training.examples is None or not len(training.examples):
-            raise ValueError(
-                f"too few examples: found {len(corpus.examples)}, and none is left once some are held out; "
-                "give more, or --set data.held_out=0"
-            )
-        return training, held_out
-    needed = rows * context + 1
-    if len(training.tokens) < needed or (share and len(held_out.tokens) < 2):
-        if corpus.held_out is None and share:
-            needed = math.ceil(max(needed / (1 - share), 2 / share))
-        unit = "tokens (bytes)" if isinstance(corpus.tokenizer, ByteTokenizer) else "tokens"
-        raise ValueError(
-            f"too little text: found {len(corpus.tokens):,} {unit}, and {needed:,} are needed for one batch of "
-            f"{rows} x {context} and the held-out part; give more text, or lower --batch-size or --context"
-        )
-    return training, held_out
 
 
 def fingerprints(sources: Sequence[str]) -> list[dict[str, str]]:
@@ -225,6 +212,6 @@ def check_unchanged(before: list[dict[str, str]], sources: Sequence[str]) -> Non
     changes += [f"{path} is new" for path in new if path not in old]
     changes += [f"{path} is missing" for path in old if path not in new]
     raise ValueError(
-        f"the data is not what this run began with: {'; '.join(changes[:4]) or 'the order of the files has changed'}. "
-        "Put it back as it was, or start a new run from this one's weights with --init"
+        f"the data is not what the run began with: {'; '.join(changes[:4]) or 'the order of the files has changed'}. "
+        "Put it back as it was, or start a new run with --init from this one's weights, and name its text"
     )

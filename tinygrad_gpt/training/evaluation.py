@@ -14,12 +14,13 @@ import numpy as np
 from tinygrad_gpt import nn
 from tinygrad_gpt.models import LanguageModel
 from tinygrad_gpt.models.config import setting
+from tinygrad_gpt.nn.ids import IGNORE_INDEX
 from tinygrad_gpt.tensor import Tensor, no_grad
 from tinygrad_gpt.text import ByteTokenizer, Tokenizer
 from tinygrad_gpt.text.batches import Dataset, Span, count_targets
 from tinygrad_gpt.text.chat import ChatFormat
 from tinygrad_gpt.text.sources import Source, as_sources
-from tinygrad_gpt.text.token_files import Corpus, Tokens
+from tinygrad_gpt.text.token_files import open_tokens
 from tinygrad_gpt.training.console import Console
 from tinygrad_gpt.training.data import are_tokens, describe_examples, open_with_tokenizer, prepare
 from tinygrad_gpt.training.parallel import World
@@ -27,7 +28,8 @@ from tinygrad_gpt.training.recipe.building import DEFAULT_CONTEXT, check_vocabul
 from tinygrad_gpt.training.recipe.settings import DataSettings
 
 TOKENS_A_PASS = 1024
-LONGEST_DEFAULT_WINDOW = 2048
+LONGEST_DEFAULT_WINDOW = 2048  # unless an example needs more
+ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Evaluation:
 
 
 def evaluate(
-    model: Any,
+    model: nn.Module,
     text: Source | Sequence[Source],
     *,
     tokenizer: Tokenizer | None = None,
@@ -50,43 +52,46 @@ def evaluate(
     encoding: str | None = None,
     field: str = "text",
     special: bool = False,
+    ignore_fields: Sequence[str] = (),
     quiet: bool = True,
 ) -> Evaluation:
     """Score every token of files or folders once, in windows that start `stride` tokens apart."""
-    window, tokenizer = checked_window(model, window), checked_tokenizer(model, tokenizer)
-    stride = window if stride is None else stride
-    if not 1 <= stride <= window:
-        raise ValueError(f"the stride must be from 1 to the window of {window}; got {stride}")
+    tokenizer, console = checked_tokenizer(model, tokenizer), Console(quiet)
+    checked_window(model, window)  # a bad one need not wait for the tokenizing
     if not (sources := as_sources(text)):
         raise ValueError("there is no text to evaluate; give a file or a folder")
-    data, console = DataSettings(sources, encoding=encoding, field=field, special=special), Console(quiet)
+    data = DataSettings(
+        sources, encoding=encoding, field=field, special=special, ignore_fields=as_sources(ignore_fields)
+    )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        if are_tokens(sources):
-            corpus = open_with_tokenizer(data, console, tokenizer)
-        else:
-            corpus = prepare(data, Path(folder), console, tokenizer)
+        if not (given_tokens := are_tokens(sources)):
+            prepare(data, Path(folder), console, tokenizer)
+        corpus = open_with_tokenizer(data, console, tokenizer) if given_tokens else open_tokens([folder])
+        window = checked_window(model, window, corpus.longest_example)
+        if not 1 <= (stride := window if stride is None else stride) <= window:
+            raise ValueError(f"the stride must be from 1 to the window of {window}; got {stride}")
         dataset = Dataset(corpus.held_out or corpus.tokens, window, corpus.examples, corpus.gaps)
         if corpus.examples is not None:
-            console.note(describe_examples(corpus, window, "--window") + ".")
+            console.note(describe_examples(corpus, window) + ".")
         spans = dataset.evaluation_spans(stride)
         if not (count := count_targets(spans)):
             raise ValueError(f"too little text: found {len(dataset.tokens)} token, and 2 are needed; give more")
-        with console.bar("Evaluating", len(spans)) as bar:
-            total = total_loss(model, dataset, spans, max(1, TOKENS_A_PASS // window), on_rows=bar.advance)
-        bits_per_byte = total / math.log(2) / max(1, _scored_bytes(corpus, dataset.tokens, spans, tokenizer))
+        with console.bar("Evaluating", len(spans)) as advance:
+            total = total_loss(model, dataset, spans, max(1, TOKENS_A_PASS // window), on_rows=advance)
+        size = scored_bytes(dataset, spans, corpus.tokenizer or tokenizer, corpus.text_bytes)
     loss = total / count
-    return Evaluation(loss, perplexity_of(loss), bits_per_byte, count, window, stride)
+    return Evaluation(loss, perplexity_of(loss), total / math.log(2) / size, count, window, stride)
 
 
-def checked_window(model: Any, window: int | None) -> int:
+def checked_window(model: nn.Module, window: int | None, longest_example: int = 0) -> int:
     limit = setting(model, "max_seq_len")
-    window = min(limit or DEFAULT_CONTEXT, LONGEST_DEFAULT_WINDOW) if window is None else window
+    window = min(limit or DEFAULT_CONTEXT, max(LONGEST_DEFAULT_WINDOW, longest_example)) if window is None else window
     if not 1 <= window <= (limit or window):
         raise ValueError(f"the window must be from 1 to the model's context of {limit}; got {window}")
     return window
 
 
-def checked_tokenizer(model: Any, given: Tokenizer | None) -> Tokenizer:
+def checked_tokenizer(model: nn.Module, given: Tokenizer | None) -> Tokenizer:
     if (tokenizer := tokenizer_for(model, given)) is None:
         raise ValueError("the model has no tokenizer; give one")
     check_vocabulary(model, tokenizer, pretrained=False)
@@ -98,7 +103,7 @@ def perplexity_of(loss: float) -> float:
 
 
 def total_loss(
-    model: Any,
+    model: nn.Module,
     dataset: Dataset,
     spans: Sequence[Span],
     rows_a_pass: int,
@@ -129,20 +134,15 @@ def language_loss(model: Any, ids: Any, targets: Any) -> Tensor:
     return loss
 
 
-def _scored_bytes(corpus: Corpus, tokens: Tokens, spans: Sequence[Span], tokenizer: Tokenizer) -> int:
-    markers = {tokenizer.eos_token_id, *tokenizer.start_ids}  # they stand for no text
-    if corpus.gaps is not None and corpus.tokenizer:
-        markers.add(ChatFormat(corpus.tokenizer).stop_token)
-
-    def size(start: int, stop: int) -> int:
-        ids = [token for token in tokens.read(start, stop).tolist() if token not in markers]
-        return len(tokenizer.decode(ids).encode())
-
+def scored_bytes(dataset: Dataset, spans: Sequence[Span], tokenizer: Tokenizer, text_bytes: int | None = None) -> int:
+    """Of the text that the targets spell, and at least 1. `text_bytes` are those of the whole, if they are known."""
     if isinstance(tokenizer, ByteTokenizer):
-        return count_targets(spans)
-    if corpus.text_bytes is not None and corpus.examples is None:
-        return corpus.text_bytes - size(0, 1)
-    rows = (span for span in spans if span.targets)
-    return sum(
-        size(row.first_target, row.stop) - sum(size(*gap) for gap in row.gaps if gap[0] < gap[1]) for row in rows
-    )
+        return max(1, count_targets(spans))
+    markers = {IGNORE_INDEX, tokenizer.eos_token_id, *tokenizer.start_ids}  # they stand for no text
+    if text_bytes is not None and dataset.examples is None:  # all but the first token's
+        return max(1, text_bytes - len(tokenizer.decode({*dataset.tokens.read(0, 1).tolist()} - markers).encode()))
+    if dataset.has_conversations and tokenizer.chat_template:
+        markers.add(ChatFormat(tokenizer).stop_token)
+    batches = (dataset.batch(spans[first : first + ROWS_AT_ONCE]) for first in range(0, len(spans), ROWS_AT_ONCE))
+    texts = (tokenizer.decode(t for t in targets.ravel().tolist() if t not in markers) for _, targets in batches)
+    return max(1, sum(len(text.encode()) for text in texts))

@@ -1,16 +1,13 @@
-"""Held-out text that the user names, in place of the last share of the training text."""
+"""The text that a run is scored on: the last share of its text, or other text that the user names."""
 
-import dataclasses
+import math
 from pathlib import Path
 
-from tinygrad_gpt.text import Tokenizer
+from tinygrad_gpt.text import ByteTokenizer
 from tinygrad_gpt.text.batches import Dataset, count_targets, split
-from tinygrad_gpt.text.token_files import Corpus, open_tokens
+from tinygrad_gpt.text.token_files import Corpus
 from tinygrad_gpt.training import data
-from tinygrad_gpt.training.console import Console
 from tinygrad_gpt.training.recipe import Recipe
-from tinygrad_gpt.training.recipe.settings import DataSettings
-from tinygrad_gpt.training.run_folder import HELD_OUT_TOKENS
 
 
 def fingerprints(sources: list[str], trained_on: list[dict[str, str]]) -> list[dict[str, str]]:
@@ -27,23 +24,23 @@ def fingerprints(sources: list[str], trained_on: list[dict[str, str]]) -> list[d
     return found
 
 
-def prepare(settings: DataSettings, run: Path, console: Console, tokenizer: Tokenizer) -> None:
-    """Text is read as the training text is, and its tokens stay in the run's folder."""
-    settings = dataclasses.replace(settings, text=settings.held_out_text or [])
-    if data.are_tokens(settings.text):
-        data.open_with_tokenizer(settings, console, tokenizer)  # which checks that they are this tokenizer's
-    else:
-        data.prepare(settings, run / HELD_OUT_TOKENS, console, tokenizer)
-
-
-def datasets(corpus: Corpus, recipe: Recipe, run: Path) -> tuple[Dataset, Dataset]:
-    """The training and held-out sets, whichever way the held-out one is given."""
-    if not (sources := recipe.data.held_out_text):
-        return data.datasets(corpus, recipe)
-    training, _ = data.datasets(corpus, recipe.replace({"data.held_out": 0}))
-    other = open_tokens([run / HELD_OUT_TOKENS] if (run / HELD_OUT_TOKENS).is_dir() else sources)
-    other = dataclasses.replace(other, tokens=other.held_out or other.tokens, held_out=None)
-    held_out, _ = split(other, training.context, 0)
-    if not count_targets(held_out.evaluation_spans()):
-        raise ValueError(f"the held-out {sources[0]} is too short to score; give more text")
+def datasets(corpus: Corpus, named: Corpus | None, recipe: Recipe, cut: bool) -> tuple[Dataset, Dataset]:
+    """The training and held-out sets, if there is enough for both."""
+    rows, context, share = recipe.train.batch_size, recipe.train.context or 1, 0 if named else recipe.data.held_out
+    training, held_out = split(corpus, context, share, cut)
+    needed = rows * context + 1
+    if training.examples is not None and not len(training.examples):
+        raise ValueError("too few examples: none is left once some are held out; give more, or --set data.held_out=0")
+    if training.examples is None and (len(training.tokens) < needed or (share and len(held_out.tokens) < 2)):
+        if corpus.held_out is None and share:
+            needed = math.ceil(max(needed / (1 - share), 2 / share))
+        unit = "tokens (bytes)" if isinstance(corpus.tokenizer, ByteTokenizer) else "tokens"
+        raise ValueError(
+            f"too little text: found {len(corpus.tokens):,} {unit}, and {needed:,} are needed for one batch of "
+            f"{rows} x {context} and the held-out part; give more text, or lower --batch-size or --context"
+        )
+    if named:
+        held_out = Dataset(named.held_out or named.tokens, context, named.examples, named.gaps, cut)
+        if not count_targets(held_out.evaluation_spans()):
+            raise ValueError("the held-out text is too short to score; give more")
     return training, held_out

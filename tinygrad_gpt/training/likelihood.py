@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ class Request(NamedTuple):
 
 
 def log_likelihoods(
-    model: Any, requests: Sequence[Request], on_tokens: Callable[[int], None] | None = None
+    model: nn.Module, requests: Sequence[Request], on_tokens: Callable[[int], None] | None = None
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """For each request, the sum of its scored tokens' log-probabilities, and whether each was the likeliest."""
     askers = defaultdict(list)  # choices of one token share their input
@@ -55,7 +55,7 @@ def _batches(rows: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
         yield rows[start : (start := start + max(1, TOKENS_A_BATCH // len(rows[start])))]
 
 
-def _before_head(model: Any, ids: NDArray[np.int64]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def _before_head(model: nn.Module, ids: NDArray[np.int64]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The head is a third of GPT-2's work, and few positions need it. A model's own `forward` is called whole."""
     if isinstance(model, LanguageModel) and model.is_stock(type(model)) and model.head.is_stock(type(model.head)):
         positions = arange(ids.shape[1], device=model.device)[None]

@@ -1,19 +1,20 @@
 """How much memory a run will take, so that one that cannot fit is refused before it starts."""
 
 import contextlib
+import importlib
 import math
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from tinygrad_gpt import nn
-from tinygrad_gpt.analysis.memory import activation_values, optimizer_bytes
-from tinygrad_gpt.backend import free_memory, host, peak_memory
+from tinygrad_gpt.analysis.anatomy import optimizer_bytes
+from tinygrad_gpt.backend import as_dtype, free_memory, host, peak_memory
 from tinygrad_gpt.models.config import setting
-from tinygrad_gpt.training import gpu_memory
 from tinygrad_gpt.training.parallel import World
 from tinygrad_gpt.training.recipe import Recipe
 from tinygrad_gpt.training.recipe.building import trainable
+from tinygrad_gpt.training.recipe.optimizers import parameter_roles
 from tinygrad_gpt.training.recomputation import blocks_of
 
 OVERHEAD = 300e6  # Python, the compiled kernels and their workspaces
@@ -22,8 +23,7 @@ MOST_TENSORS = 50_000
 MOST_ROWS, BYTES_A_ROW = 1 << 20, 200  # a step lists its rows before it takes the first
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """Bytes, for one rank."""
 
     fixed: float  # weights, gradients and the optimizer's state
@@ -34,24 +34,41 @@ class Estimate:
         return self.overhead + self.fixed + rows * self.per_row
 
 
-def estimate(model: Any, recipe: Recipe, value_bytes: int, recompute: bool, device: str = "cpu") -> Estimate:
-    if device != "cpu":
-        return Estimate(*gpu_memory.pool_bytes(model, recipe, value_bytes, recompute), GPU_OVERHEAD)
-    per_trained = value_bytes + 2 * optimizer_bytes(value_bytes)  # a gradient, and state that a checkpoint copies
-    fixed = model.num_parameters() * value_bytes + sum(parameter.size for parameter in trainable(model)) * per_trained
+def estimate(model: nn.Module, recipe: Recipe, value_bytes: int, recompute: bool, device: str = "cpu") -> Estimate:
+    """On a GPU it follows what the kernels take from CuPy's pools."""
+    context, on_gpu = recipe.train.context or 1, device != "cpu"
+    kept, *blocks = (_kept(part, context, value_bytes, on_gpu) for part in (model, *blocks_of(model)))
+    block = max(blocks, default=0)
+    if recompute:  # just each block's input, and one whole block
+        kept += block - sum(blocks) + len(blocks) * (setting(model, "embed_dim") or 0) * value_bytes
+    trained = sum(parameter.size for parameter in trainable(model))
+    fixed = (model.num_parameters() + trained) * value_bytes + trained * optimizer_bytes(value_bytes)
+    if not on_gpu:  # a checkpoint copies the optimizer's state, and backward holds one block's gradients
+        return Estimate(fixed + trained * optimizer_bytes(value_bytes), (kept + block) * context, OVERHEAD)
+    if recipe.optimizer.name == "muon":  # one moment, and the matrices of one shape several times over
+        shapes = Counter(parameter.shape for parameter in parameter_roles(model)["hidden"])
+        sizes = [count * math.prod(shape) for shape, count in shapes.items()]
+        fixed += 4 * (4 * max(sizes, default=0) - sum(sizes))
+    if isinstance(head := getattr(model, "head", None), nn.Linear):  # its padded copy
+        fixed += head.weight.size * value_bytes
+    if recipe.train.accumulate > 1:  # the first pass's gradients land in the logits' freed block, so another is taken
+        kept += (setting(model, "vocab_size") or 0) * value_bytes
+    # Gradients mostly take the place of what backward has freed. This share of a block was fitted to the pool's size.
+    return Estimate(fixed, (kept + 0.4 * block) * context, GPU_OVERHEAD)
 
-    def kept(module: nn.Module) -> int:
-        return sum(sum(part.weight.shape) for part in module.modules() if isinstance(part, nn.Linear | nn.LoRALinear))
 
-    blocks = [kept(block) for block in blocks_of(model)]
-    values = activation_values(
-        total=kept(model),
-        in_blocks=sum(blocks),
-        largest_block=max(blocks, default=0),
-        block_inputs=len(blocks) * (setting(model, "embed_dim") or 0),
-        recompute=recompute,
-    )
-    return Estimate(fixed, values * value_bytes * (recipe.train.context or 1), OVERHEAD)
+def _kept(module: nn.Module, context: int, value_bytes: int, on_gpu: bool) -> int:
+    """Bytes for each token: about what goes into and comes out of each Linear, and a GPU's scores unless cuDNN runs."""
+    total = 0
+    for part in module.modules():
+        if isinstance(part, nn.Linear | nn.LoRALinear):
+            total += sum(part.weight.shape) * value_bytes
+        elif on_gpu and (heads := getattr(part, "num_heads", 0)) and hasattr(part, "embed_dim"):
+            size = getattr(part, "head_dim", None) or vars(part)["embed_dim"] // heads
+            why_not_cudnn = importlib.import_module("tinygrad_gpt.kernels.cuda.ops.attention").why_not
+            if value_bytes != 2 or why_not_cudnn(as_dtype("bfloat16"), size):
+                total += heads * context * (4 + value_bytes)  # the float32 scores, and the weights made of them
+    return total
 
 
 def takes_whole_passes(device: str, accumulate: int, ranks: int) -> bool:
@@ -77,7 +94,7 @@ def check_rows(recipe: Recipe) -> None:
         )
 
 
-def check(model: Any, recipe: Recipe, value_bytes: int, room: float, ranks: int, device: str = "cpu") -> float:
+def check(model: nn.Module, recipe: Recipe, value_bytes: int, room: float, ranks: int, device: str = "cpu") -> float:
     """The estimate, if it fits in `room`."""
     settings = recipe.train
     need = estimate(model, recipe, value_bytes, settings.recompute, device)

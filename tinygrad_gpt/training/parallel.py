@@ -27,7 +27,7 @@ from tinygrad_gpt.backend import (
 )
 from tinygrad_gpt.tensor import Tensor
 from tinygrad_gpt.tensor.tensor import gradient
-from tinygrad_gpt.training import launchers
+from tinygrad_gpt.training.mpi import launch_notes, load_mpi
 
 Result = TypeVar("Result")
 MESSAGE_BYTES = 1 << 30  # MPI counts in 32 bits
@@ -82,7 +82,7 @@ class MPIWorld(World):
         self.ranks_on_host = self.neighbours.Get_size()
         use_gpu(self.neighbours.Get_rank())  # now, or choosing the device would open the first card in every rank
         self.nccl: nccl.Communicator | None = None
-        self.notes = launchers.notes(set().union(*self.neighbours.allgather(host.allowed_cores())))
+        self.notes = launch_notes(set().union(*self.neighbours.allgather(host.allowed_cores())))
         self._share_cores()
 
     def _share_cores(self) -> None:
@@ -194,8 +194,8 @@ def _buckets(arrays: Sequence[Array], limit: int) -> Iterator[list[Array]]:
 @functools.cache
 def join_world() -> World:
     """The processes that were launched together with this one. MPI is loaded only if there are any."""
-    if (mpi := launchers.load_mpi()) is not None and mpi.COMM_WORLD.Get_size() > 1:
+    if (mpi := load_mpi()) is not None and mpi.COMM_WORLD.Get_size() > 1:
         return MPIWorld(mpi)
     world = World()
-    world.notes = launchers.notes(host.allowed_cores())
+    world.notes = launch_notes(host.allowed_cores())
     return world

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from tinygrad_gpt.models.config import setting
 from tinygrad_gpt.nn.lora import LoRALinear
 from tinygrad_gpt.text import Tokenizer, load_tokenizer
 from tinygrad_gpt.text.batches import Dataset
-from tinygrad_gpt.text.preparing import Text
+from tinygrad_gpt.text.reading import Text
 from tinygrad_gpt.text.token_files import Corpus, open_tokens
+from tinygrad_gpt.text.tokenizer import ending_with
+from tinygrad_gpt.text.writing import replacing
 from tinygrad_gpt.training import data, held_out, memory, run_folder
 from tinygrad_gpt.training.console import Console
 from tinygrad_gpt.training.parallel import World
@@ -23,8 +26,8 @@ from tinygrad_gpt.training.recipe import Recipe, building
 from tinygrad_gpt.training.recipe.optimizers import is_stacked, parameter_roles
 from tinygrad_gpt.training.recipe.settings import DataSettings
 from tinygrad_gpt.training.recomputation import recomputing
-from tinygrad_gpt.training.run_folder import files, resuming
-from tinygrad_gpt.training.run_folder.checkpoints import Checkpoints
+from tinygrad_gpt.training.run_folder import resuming
+from tinygrad_gpt.training.run_folder.checkpoints import Checkpoints, why_no_model_folder
 
 WIDE_ENOUGH_FOR_BFLOAT16 = 128  # a narrower model spends little of its step in matrix products
 
@@ -33,6 +36,7 @@ class Setup:
     tokenizer: Tokenizer
     planner: Planner | None = None
     epochs: float | None = None
+    format = run_folder.FORMAT  # a run of format 1 cuts long examples, and reads a file as often as it is named
 
     def __init__(
         self,
@@ -71,15 +75,16 @@ class Setup:
             building.find_preset(self.recipe)  # a mistake in [model] should not wait for the tokenizing
         if planner:
             planner.measure(self.device, self._dtype())
-        fingerprints = self.world.from_first(lambda: self._tokenize(tokenizer))
+        about_data = self.world.from_first(lambda: self._tokenize(tokenizer))
         if planner:  # only the first rank has seen the text
             self.recipe = self.recipe.replace(self.world.from_first(lambda: planner.chosen))
         sets = self._finish()
         if self.recipe.optimizer.decay_stacked is None and any(map(is_stacked, building.trainable(self.model))):
             self.recipe = self.recipe.replace({"optimizer.decay_stacked": True})  # a run that began without it lacks it
         self.world.copy_from_first(list(self.model.named_state().values()))
-        record = {"own": self.own, "device": self.device, **fingerprints, **({"length": length} if length else {})}
-        self.world.from_first(lambda: run_folder.begin(self.folder, self.recipe, record))
+        record = {"format": self.format, "own": self.own, "device": self.device, "recipe": self.recipe.flat()}
+        record |= about_data | ({"length": length} if length else {})
+        self.world.from_first(lambda: run_folder.write_record(self.folder, record, self.recipe))
         return sets
 
     def resume(self, stored: Recipe, device_was_named: bool) -> tuple[Dataset, Dataset]:
@@ -92,48 +97,71 @@ class Setup:
                 )
         self.world.from_first(lambda: resuming.check_weights_are_safe(self.folder))
         self.world.from_first(lambda: resuming.check_data(self.folder, stored, self.recipe, self.console))
+        self.world.from_first(lambda: self._tokenize_again(record))
+        self.format = record["format"]
         if self.model is None and "init" in self.recipe.model:
             checkpoints = Checkpoints(self.folder)  # they serve even if the initial model has gone
-            steps = checkpoints.steps()
-            self.model = load_model(checkpoints.path(steps[-1])) if steps else building.load_initial(self.recipe)
+            latest = checkpoints.path(max(checkpoints.steps(), default=0))
+            self.model = load_model(latest) if (latest / "config.json").exists() else building.load_initial(self.recipe)
         sets = self._finish()
-        if self.recipe != stored:
-            self.world.from_first(lambda: files.write_text(self.folder / run_folder.RECIPE, self.recipe.to_toml()))
-        if device_was_named:
-            self.world.from_first(lambda: run_folder.write_record(self.folder, {**record, "device": self.device}))
+        if self.recipe != stored or device_was_named:
+            record["device"] = self.device if device_was_named else record.get("device")
+            self.world.from_first(lambda: run_folder.write_record(self.folder, record, self.recipe))
         return sets
 
-    def _tokenize(self, given: Tokenizer | None) -> dict[str, list[dict[str, str]]]:
-        """Leave the tokenizer, and the tokens of any text, in the run's folder. Gives the data's fingerprints."""
+    @property
+    def _sources(self) -> dict[str, DataSettings]:
+        """The text to train on and any that is held out, by the folders that their tokens go in."""
         settings = self.recipe.data
-        tokenizer = building.tokenizer_for(self.model, given, settings)
-        fingerprints = {"data": data.fingerprints(settings.text)}
+        named = {run_folder.HELD_OUT_TOKENS: dataclasses.replace(settings, text=settings.held_out_text or [])}
+        return {run_folder.TOKENS: settings} | (named if settings.held_out_text else {})
+
+    def _tokenize(self, given: Tokenizer | None) -> dict[str, Any]:
+        """Leave the tokenizer, and the tokens of any text, in the run's folder. Gives what the record says of them."""
+        tokenizer = building.tokenizer_for(self.model, given, settings := self.recipe.data)
+        about: dict[str, Any] = {"data": data.fingerprints(settings.text), "copies": {}}
         if settings.held_out_text:
-            fingerprints["held_out"] = held_out.fingerprints(settings.held_out_text, fingerprints["data"])
-        if data.are_tokens(settings.text):
-            corpus = data.open_with_tokenizer(settings, self.console, tokenizer)
-            data.check_end_of_text(corpus, getattr(self.model, "eos_token_id", None), settings.text[0])
+            about["held_out"] = held_out.fingerprints(settings.held_out_text, about["data"])
+        for name, settings in self._sources.items():
+            if data.are_tokens(settings.text):
+                corpus = data.open_with_tokenizer(settings, self.console, tokenizer)
+                data.check_end_of_text(corpus, getattr(self.model, "eos_token_id", None), settings.text[0])
+            else:
+                with replacing(self.folder) as aside:
+                    about["copies"][name] = self._prepare(settings, aside / name, tokenizer)
+                corpus = open_tokens([self.folder / name])
+            if name == run_folder.TOKENS and (tokenizer := corpus.tokenizer):
+                tokenizer.save(self.folder)
+                about["eos_token_id"] = tokenizer.eos_token_id
+        return about
+
+    def _tokenize_again(self, record: dict[str, Any]) -> None:
+        """A finished run has deleted its tokens."""
+        for name, hashes in record.get("copies", {}).items():
+            if not (self.folder / name).is_dir():
+                tokenizer = ending_with(load_tokenizer(self.folder), record["eos_token_id"])
+                with replacing(self.folder) as aside:
+                    if self._prepare(self._sources[name], aside / name, tokenizer) != hashes:
+                        raise ValueError(
+                            f"the text does not give the tokens that {self.folder} was trained on; give that text, or "
+                            "start a new run from its weights with --init"
+                        )
+
+    def _prepare(self, settings: DataSettings, folder: Path, tokenizer: Tokenizer | None) -> list[str]:
+        """Gives the hashes of the token files."""
+        planner, is_open = self.planner, tokenizer is None and self.model is None
+        if is_open and planner and planner.chooses_tokenizer(self.recipe):
+
+            def settle(text: Text) -> DataSettings:
+                self.recipe = planner.with_tokenizer(self.recipe, text)
+                return self.recipe.data
+
+            data.prepare(dataclasses.replace(settings, tokenizer="bpe"), folder, self.console, None, settle)
         else:
-            corpus = self._prepare(tokenizer)
-        assert corpus.tokenizer is not None
-        corpus.tokenizer.save(self.folder)
-        if settings.held_out_text:
-            held_out.prepare(self.recipe.data, self.folder, self.console, corpus.tokenizer)
-        return fingerprints
-
-    def _prepare(self, tokenizer: Tokenizer | None) -> Corpus:
-        settings, folder, planner = self.recipe.data, self.folder / run_folder.TOKENS, self.planner
-        if tokenizer is None and self.model is None:
-            if planner and planner.chooses_tokenizer(self.recipe):
-
-                def settle(text: Text) -> DataSettings:
-                    self.recipe = planner.with_tokenizer(self.recipe, text)
-                    return self.recipe.data
-
-                return data.prepare(dataclasses.replace(settings, tokenizer="bpe"), folder, self.console, None, settle)
-            if settings.tokenizer is None:
+            if is_open and settings.tokenizer is None:
                 tokenizer = load_tokenizer(building.default_tokenizer(self.recipe))
-        return data.prepare(settings, folder, self.console, tokenizer)
+            data.prepare(settings, folder, self.console, tokenizer)
+        return [file["sha256"] for file in data.fingerprints([str(folder)])]
 
     def _set_steps(self, sets: tuple[Dataset, Dataset], warmup_steps: int | None) -> None:
         """The warm-up is then filled in again, unless the user gave it."""
@@ -145,8 +173,10 @@ class Setup:
         self.recipe = building.resolve(self.recipe.replace({"schedule.warmup_steps": warmup_steps}), self.model, False)
 
     def _finish(self) -> tuple[Dataset, Dataset]:
-        copy = self.folder / run_folder.TOKENS
-        corpus = open_tokens([copy] if copy.is_dir() else self.recipe.data.text)
+        corpus, *named = (
+            open_tokens([copy] if (copy := self.folder / name).is_dir() else settings.text, repeats=self.format == 1)
+            for name, settings in self._sources.items()
+        )
         self.tokenizer = data.run_tokenizer(corpus, self.model, self.folder)
         if self.planner:
             self.recipe = self.planner.with_settings(self.recipe, corpus, self.model)
@@ -156,7 +186,8 @@ class Setup:
             with nn.init.skipped(), memory.within(room):
                 model = building.new_model(self.recipe, self.tokenizer)
         building.check_vocabulary(model, self.tokenizer, pretrained="init" in self.recipe.model)
-        self.recipe = building.resolve(self.recipe, model, built_here=not self.own["model"])
+        longest = max(each.longest_example for each in (corpus, *named))
+        self.recipe = building.resolve(self.recipe, model, not self.own["model"], longest)
         self._add_adapters(model.train())
         parameter_roles(model)
         if self.optimizer:
@@ -169,7 +200,7 @@ class Setup:
         dtype = self._dtype()
         value_bytes = (as_dtype(dtype) if dtype else model.parameters()[0].dtype).itemsize
         needed = memory.check(model, self.recipe, value_bytes, room, self.world.size, self.device)
-        sets = held_out.datasets(corpus, self.recipe, self.folder)
+        sets = held_out.datasets(corpus, next(iter(named), None), self.recipe, cut=self.format == 1)
         if self.model is None:
             self.model = building.new_model(self.recipe, self.tokenizer)
         self.model.to(self.device, dtype).train()
@@ -210,7 +241,7 @@ class Setup:
             vocabulary = f"from a vocabulary of {self.tokenizer.vocab_size:,}"
             note(f"Data:  {name}, {len(training.tokens):,} tokens to train on, {vocabulary}")
         else:
-            note(f"Data:  {name}, {data.describe_examples(corpus, training.context)}")
+            note(f"Data:  {name}, {data.describe_examples(corpus, training.context, cut=self.format == 1)}")
         passes = f"{settings.accumulate} x " if settings.accumulate > 1 else ""
         note(
             f"Run:   {self.folder}, {settings.steps:,} steps of {passes}{settings.batch_size} x {settings.context} "
@@ -218,6 +249,9 @@ class Setup:
         )
         if self.planner:
             note(self.planner.describe(self.recipe))
+        if isinstance(self.model, LanguageModel) and (reason := why_no_model_folder(self.model)):
+            say = warnings.warn if self.console.quiet and not self.world.rank else note
+            say(f"This run will save only weights, which load_model cannot open: {reason}.")
         is_open = settings.dtype == "auto" and self.device == "cpu" and self.model.parameters()[0].dtype == "float32"
         if is_open and (setting(self.model, "embed_dim") or 0) >= WIDE_ENOUGH_FOR_BFLOAT16 and bfloat16_is_faster():
             note("On this CPU, a new run would be faster with --set train.dtype=bfloat16.")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ import numpy as np
 from tinygrad_gpt.models.config import setting, unknown_name
 from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.text.decoding import read_blocks
+from tinygrad_gpt.text.fields import DEFAULT_FIELD, by_plain_names, check_unused, checked_string, fields_to_take
 from tinygrad_gpt.text.listing import Report, text_files
-from tinygrad_gpt.text.records import DEFAULT_FIELD, checked_string, fields_to_take, json_records
+from tinygrad_gpt.text.records import json_records
 from tinygrad_gpt.text.sources import Source, as_sources
 from tinygrad_gpt.training.console import Console
 from tinygrad_gpt.training.evaluation import checked_tokenizer, checked_window, perplexity_of
@@ -48,6 +50,7 @@ def evaluate_task(
     encoding: str | None = None,
     field: str = DEFAULT_FIELD,
     special: bool = False,
+    ignore_fields: Sequence[str] = (),
     quiet: bool = True,
 ) -> TaskScore:
     """From JSON Lines: a `text` whose last word is to be guessed, or a `query` with its `choices` and `gold`."""
@@ -56,7 +59,7 @@ def evaluate_task(
     tokenizer, console = checked_tokenizer(model, tokenizer), Console(quiet)
     window = checked_window(model, setting(model, "max_seq_len") if window is None else window)
     records = _records(as_sources(source), encoding, console)
-    questions = [_last_word(*each, field) if task == "lambada" else _choices(*each) for each in records]
+    questions = [_last_word(*each, field) if task == "lambada" else _choices(*each, ignore_fields) for each in records]
     if not questions:
         raise ValueError("there are no records to score; give a file of JSON Lines that has some")
     requests = [_requests(question, tokenizer, window, special) for question in questions]
@@ -64,8 +67,8 @@ def evaluate_task(
     if cut:
         console.note(f"{cut:,} of {len(questions):,} examples lose the start of their context, to fit {window} tokens.")
     fitted = [request._replace(ids=request.ids[-window - 1 :]) for some in requests for request in some]
-    with console.bar("Evaluating", sum(len(request.ids) for request in fitted)) as bar:
-        scores, greedy = log_likelihoods(model, fitted, bar.advance)
+    with console.bar("Evaluating", sum(len(request.ids) for request in fitted)) as advance:
+        scores, greedy = log_likelihoods(model, fitted, advance)
     if np.isnan(scores).any():
         raise FloatingPointError("the model's logits hold NaN, so it has no score; take an earlier checkpoint")
     if task == "lambada":
@@ -80,23 +83,18 @@ def evaluate_task(
 
 
 def _requests(question: Question, tokenizer: Tokenizer, window: int, special: bool) -> list[Request]:
-    """The text is encoded whole, and what it has beyond the ids of the context is scored."""
-
-    def encode(text: str) -> list[int]:
-        return tokenizer.with_start(tokenizer.encode(text, special=special))
-
-    requests = []
-    try:
-        context = encode(question.context.rstrip())  # spaces at its end belong to the next token
-        start = context or ([tokenizer.eos_token_id] if tokenizer.eos_token_id is not None else encode("\n"))
-        for choice in question.choices:
-            scored = encode(f"{question.context} {choice}")[len(context) :]
-            if not 0 < len(scored) <= window:
-                raise ValueError(f"{choice[:40]!r} has {len(scored):,} tokens, and it must have from 1 to {window:,}")
-            requests.append(Request(start + scored, len(scored)))
+    """Each text is encoded whole, and scored from the first token in which any of them is unlike the context alone."""
+    try:  # spaces at the end of the context belong to the next token
+        texts = [question.context.rstrip(), *(f"{question.context} {choice}" for choice in question.choices)]
+        context, *wholes = (tokenizer.with_start(tokenizer.encode(text, special=special)) for text in texts)
+        shared = len(os.path.commonprefix([context, *wholes]))  # noqa: RUF071 (these are no paths)
+        start = [] if shared else tokenizer.encode("\n") if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        for choice, ids in zip(question.choices, wholes, strict=True):
+            if not 0 < (scored := len(ids) - shared) <= window:
+                raise ValueError(f"{choice[:40]!r} has {scored:,} tokens, and it must have from 1 to {window:,}")
     except ValueError as error:
         raise ValueError(f"{question.where}: {error}") from None
-    return requests
+    return [Request(start + ids, len(ids) - shared) for ids in wholes]
 
 
 def _records(sources: list[str], encoding: str | None, console: Console) -> Iterator[tuple[dict[str, Any], str]]:
@@ -126,8 +124,9 @@ def _last_word(record: dict[str, Any], where: str, field: str) -> Question:
     return Question(context, [word], 0, where)
 
 
-def _choices(record: dict[str, Any], where: str) -> Question:
+def _choices(record: dict[str, Any], where: str, ignored: Sequence[str]) -> Question:
     query, choices, gold = (_field(record, name, where) for name in ("query", "choices", "gold"))
+    check_unused(by_plain_names(record, ["query", "choices", "gold", *as_sources(ignored)]), where)
     if not isinstance(choices, list) or not choices or "" in choices:
         raise ValueError(f"{where}, has {json.dumps(choices)[:40]} as its 'choices'; give a list of texts, none empty")
     choices = [checked_string(choice, "choices", where) for choice in choices]

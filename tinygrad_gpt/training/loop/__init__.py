@@ -12,14 +12,15 @@ from tinygrad_gpt.models import LanguageModel
 from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.text.batches import Dataset, Span, count_targets
 from tinygrad_gpt.text.terminal import quoted
+from tinygrad_gpt.text.writing import sync
 from tinygrad_gpt.training import memory, run_folder
-from tinygrad_gpt.training.console import Bar, Console
+from tinygrad_gpt.training.console import Advance, Console
 from tinygrad_gpt.training.evaluation import total_loss
 from tinygrad_gpt.training.loop.callbacks import Callback, Progress, logged_means
 from tinygrad_gpt.training.loop.samples import sample_text
 from tinygrad_gpt.training.loop.signals import deferred_signals
 from tinygrad_gpt.training.loop.step import Outcome, Stepper
-from tinygrad_gpt.training.run_folder import Row, files
+from tinygrad_gpt.training.run_folder import Row
 from tinygrad_gpt.training.run_folder.checkpoints import Checkpoints
 
 LONG_EVALUATION = 1e12  # parameters times tokens: many seconds on a CPU
@@ -57,7 +58,7 @@ class Loop:
         settings, signal = self.settings, 0
         read_every = 1 if device_of(self.stepper.parameters[0].data) == "cpu" or self.callbacks else settings.log_every
         slow_ending = count_targets(self.other_spans) * self.model.num_parameters() > LONG_EVALUATION
-        with deferred_signals() as received, self.console.bar("Training", settings.steps, self.step, "step") as bar:
+        with deferred_signals() as received, self.console.bar("Training", settings.steps, self.step, "step") as advance:
             self.clock = time.perf_counter()
             while self.step < last_step and not signal and not self.stopping:
                 self.step += 1
@@ -75,7 +76,7 @@ class Loop:
                 if evaluate or save or sample:
                     self.stepper.learn.reset()  # they need the memory that it holds
                 if evaluate or save or sample or len(self.unread) >= read_every:
-                    self.log(bar, evaluate, save)
+                    self.log(advance, evaluate, save)
                     if sample and not self.skipped_in_a_row and (text := self.sample()):
                         self.console.note(f"--- sample at step {self.step} ---\n{text}\n---")
                     if evaluate or save or sample:
@@ -85,10 +86,10 @@ class Loop:
     def is_due(self, every: int) -> bool:
         return every > 0 and self.step % every == 0
 
-    def log(self, bar: Bar, evaluate: bool, save: bool) -> None:
+    def log(self, advance: Advance, evaluate: bool, save: bool) -> None:
         rows = self.read_outcomes()
         row, finished = rows[-1], self.step == self.settings.steps
-        bar.advance(len(rows), f"loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s")
+        advance(len(rows), f"loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s")
         if rows[0]["step"] == 1:
             self.console.note(f"step 1/{self.settings.steps}: loss {rows[0]['loss']:.4f}")
         # Weights that give no finite loss must never replace a checkpoint that did.
@@ -145,11 +146,11 @@ class Loop:
     def evaluate(self, whole: bool) -> tuple[float, float]:
         """The loss on the sample, by which checkpoints are compared, and the loss to report."""
         rest = self.other_spans if whole else []
-        with self.console.bar("Evaluating", (len(self.sampled_spans) + len(rest)) // self.world.size) as bar:
+        with self.console.bar("Evaluating", (len(self.sampled_spans) + len(rest)) // self.world.size) as advance:
 
             def total(spans: list[Span]) -> float:
                 rows = math.ceil(self.settings.batch_size / self.world.size)  # the shape that is known to fit
-                return total_loss(self.model, self.held_out, spans, rows, self.world, bar.advance)
+                return total_loss(self.model, self.held_out, spans, rows, self.world, advance)
 
             sampled, others = total(self.sampled_spans), total(rest)
         count = count_targets(self.sampled_spans)
@@ -165,7 +166,7 @@ class Loop:
             try:
                 run_folder.append_metrics(self.folder, rows)
                 if save:
-                    files.sync(self.folder / run_folder.METRICS)
+                    sync(self.folder / run_folder.METRICS)
                     self.checkpoints.save(self.model, self.tokenizer, self.stepper.optimizers, self.progress())
             except OSError as error:
                 raise OSError(
@@ -198,11 +199,11 @@ class Loop:
             return ""
 
 
-def resume_command(folder: Path, model: Any) -> str:
+def resume_command(folder: Path, model: object) -> str:
     return f"tinygrad-gpt train --resume --out {quoted(folder)}{import_flag(model)}"
 
 
-def import_flag(model: Any) -> str:
+def import_flag(model: object) -> str:
     """What a command needs to know a model of the user's own."""
     module = type(model).__module__
     file = getattr(sys.modules.get(module), "__file__", None)

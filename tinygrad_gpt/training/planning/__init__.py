@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_gpt.models.config import setting
 from tinygrad_gpt.models.registry import presets
 from tinygrad_gpt.text.batches import Dataset, count_targets
-from tinygrad_gpt.text.preparing import Text
+from tinygrad_gpt.text.reading import Text
 from tinygrad_gpt.text.token_files import Corpus
 from tinygrad_gpt.training.console import duration
 from tinygrad_gpt.training.parallel import World
@@ -89,10 +88,9 @@ class Planner:
         if model is None:
             recipe = self._with_optimizer(recipe, corpus, trained)
         elif "init" in recipe.model:
-            context = building.resolve(recipe, model, built_here=False).train.context or 1
-            if (fitting := min(_context_for_examples(corpus), setting(model, "max_seq_len") or 0)) > context:
-                recipe = self._filled(recipe, {"train.context": fitting})
-            row = _tokens_a_row(corpus, recipe.train.context or context)
+            row = _tokens_a_row(
+                corpus, building.resolve(recipe, model, False, corpus.longest_example).train.context or 1
+            )
             recipe = self._filled(recipe, rule.fine_tuning(min(trained, tokens) / row))
         if corpus.held_out is None and not recipe.data.held_out_text and HELD_OUT_TO_TRAINED * trained < tokens / 10:
             share = max(HELD_OUT_TO_TRAINED * trained, 512) / tokens

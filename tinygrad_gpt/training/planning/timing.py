@@ -3,7 +3,6 @@
 import itertools
 import statistics
 import time
-from typing import Any
 
 from tinygrad_gpt import nn
 from tinygrad_gpt.backend import synchronize
@@ -32,7 +31,7 @@ def flops_a_second(device: str, dtype: str | None) -> float:
     return 2 * rows * width**2 / statistics.median(seconds)
 
 
-def seconds_a_step(model: Any, data: Dataset, recipe: Recipe, world: World, allowance: float) -> float:
+def seconds_a_step(model: nn.Module, data: Dataset, recipe: Recipe, world: World, allowance: float) -> float:
     """Take real steps for about `allowance` seconds, at a learning rate of 0, so that the model stays as it is."""
     still = recipe.replace({f"optimizer.{name}": 0.0 for name in ("lr", "hidden_lr", "embedding_lr", "head_lr")})
     buffers = {name: nn.Buffer(value) for name, value in model.named_state().items() if isinstance(value, nn.Buffer)}

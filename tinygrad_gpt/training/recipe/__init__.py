@@ -1,19 +1,22 @@
 """Recipe: all that decides a run, as five tables of TOML."""
 
 import dataclasses
+import difflib
 import functools
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, get_type_hints
 
 from tinygrad_gpt.models.config import Count, checked, config_class_of, unknown_name
 from tinygrad_gpt.models.registry import families, presets
+from tinygrad_gpt.text.decoding import STANDARD_INPUT
 from tinygrad_gpt.text.parsing import parsed
 from tinygrad_gpt.text.reading import read_text
-from tinygrad_gpt.text.sources import Source
+from tinygrad_gpt.text.sources import Source, anchored
+from tinygrad_gpt.text.tokenizer import KINDS
 from tinygrad_gpt.training.recipe.settings import (
     DataSettings,
     OptimizerSettings,
@@ -40,7 +43,7 @@ class Recipe:
 
     @classmethod
     def load(cls, source: Source) -> Self:
-        """From a TOML file, or by name from the zoo."""
+        """From a TOML file, or by name from the zoo. In a run's own recipe, paths start from the run's folder."""
         path = Path(source).expanduser()
         if not path.is_file():
             if path.suffix == ".toml" or len(path.parts) > 1:
@@ -51,8 +54,9 @@ class Recipe:
         try:
             tables = parsed(tomllib.loads, read_text(path))
             if (version := tables.pop("format", None)) != FORMAT:
-                found = "it must start with the line `format = 1`" if version is None else f"it has format {version!r}"
-                raise ValueError(f"{found}; this version reads recipes of format {FORMAT}")
+                if isinstance(version, int):
+                    raise ValueError(f"it has format {version}, and this version reads {FORMAT}; upgrade tinygrad_gpt")
+                raise ValueError(f"it must start with the line `format = {FORMAT}`, with no quotes around the number")
             changes = {}
             for name, table in tables.items():
                 if not isinstance(table, dict):
@@ -62,7 +66,7 @@ class Recipe:
                 changes.update({f"{name}.{key}": value for key, value in table.items()})
             recipe = cls().replace(changes)
             recipe._given -= {"train.steps"}  # so that `minutes` and `epochs` set the length of any recipe
-            return recipe
+            return recipe.with_paths(anchored, path.parent) if path.with_name("run.json").is_file() else recipe
         except ValueError as error:
             raise ValueError(f"in the recipe {path}: {error}") from None
 
@@ -79,6 +83,17 @@ class Recipe:
         recipe = type(self)(given["model"], **{name: kind(**given[name]) for name, kind in TABLES.items()})
         recipe._given = frozenset(key for key in (*self._given, *changes) if changes.get(key, True) is not None)
         return recipe
+
+    def with_paths(self, change: Callable[[str, Path], Source], folder: Path) -> Self:
+        """A copy with `change(path, folder)` for each path. A hub id or a kind of tokenizer is none."""
+        changes: dict[str, object] = {}
+        for key, value in self.flat().items():
+            if key in ("data.text", "data.held_out_text") and value:
+                changes[key] = [path if path == STANDARD_INPUT else change(path, folder) for path in value]
+            elif key in ("model.init", "data.tokenizer") and value not in KINDS:
+                is_path = value.startswith((".", "~")) or Path(value).is_absolute() or (folder / value).exists()
+                changes[key] = change(value, folder) if is_path else value
+        return self.replace(changes)
 
     def given_keys(self) -> set[str]:
         """Those that somebody has chosen, which a plan leaves as they are."""
@@ -145,19 +160,14 @@ def _full_key(name: str) -> str:
 
 
 def _unknown_key(key: str) -> ValueError:
-    import difflib
-
     name = key.rpartition(".")[2]
     by_name = {known.partition(".")[2]: known for known in known_keys()}
     others_names = {"learning_rate": "lr", "max_iters": "steps", "block_size": "context", "n_layer": "num_layers"}
     others_names |= {"n_head": "num_heads", "n_embd": "embed_dim", "grad_clip": "clip"}
     close = difflib.get_close_matches(others_names.get(name, name), by_name, n=1)
-    own = f" {OWN_MODEL}" if key.startswith("model.") else ""
-    if close:
-        return ValueError(f"unknown recipe key {key!r}; did you mean {by_name[close[0]]!r}?{own}")
     table = [known for known in known_keys() if known.startswith(key.partition(".")[0] + ".")]
-    message = str(unknown_name("recipe key", key, table or known_keys()))
-    return ValueError(f"{message}{'.' if own and not message.endswith('?') else ''}{own}")
+    hint = f"did you mean {by_name[close[0]]!r}?" if close else f"use one of {', '.join(table or known_keys())}."
+    return ValueError(f"unknown recipe key {key!r}; {hint}" + f" {OWN_MODEL}" * key.startswith("model."))
 
 
 def _checked(key: str, value: Any, hint: Any) -> Any:

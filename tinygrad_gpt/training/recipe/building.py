@@ -1,12 +1,11 @@
 """From a recipe's [model] table to a model, and the settings that depend on the model."""
 
-import dataclasses
 from typing import Any
 
 from tinygrad_gpt import nn
 from tinygrad_gpt.backend import random
 from tinygrad_gpt.models import load_model
-from tinygrad_gpt.models.config import fits_json, replaced, setting, unknown_name
+from tinygrad_gpt.models.config import fields_of, fits_json, replaced, setting, unknown_name
 from tinygrad_gpt.models.registry import families, presets
 from tinygrad_gpt.text import Tokenizer, load_tokenizer
 from tinygrad_gpt.text.tokenizer import LEARNED, ending_with
@@ -16,7 +15,7 @@ from tinygrad_gpt.training.recipe.settings import DataSettings
 
 DEFAULT_PRESET = "mini"
 DEFAULT_CONTEXT = 64  # for a model that states none
-FINE_TUNING_CONTEXT = 256
+FINE_TUNING_CONTEXT = 256  # unless an example needs more
 GPT2_VOCAB_SIZE = 50257
 
 
@@ -63,7 +62,9 @@ def new_model(recipe: Recipe, tokenizer: Tokenizer) -> Any:
         return model_class(replaced(config, {**fitted, **config_changes(recipe)}))
 
 
-def tokenizer_for(model: Any, given: Tokenizer | None = None, data: DataSettings | None = None) -> Tokenizer | None:
+def tokenizer_for(
+    model: nn.Module, given: Tokenizer | None = None, data: DataSettings | None = None
+) -> Tokenizer | None:
     """The one that is given, named or the model's, if any. Trained weights make sense only with their own.
 
     It ends a text with the token at which the model stops.
@@ -83,7 +84,7 @@ def tokenizer_for(model: Any, given: Tokenizer | None = None, data: DataSettings
     return given and ending_with(given, getattr(model, "eos_token_id", None))
 
 
-def check_vocabulary(model: Any, tokenizer: Tokenizer, pretrained: bool) -> None:
+def check_vocabulary(model: nn.Module, tokenizer: Tokenizer, pretrained: bool) -> None:
     size = setting(model, "vocab_size")
     if size is None:
         return
@@ -95,12 +96,12 @@ def check_vocabulary(model: Any, tokenizer: Tokenizer, pretrained: bool) -> None
         )
 
 
-def resolve(recipe: Recipe, model: Any, built_here: bool) -> Recipe:
+def resolve(recipe: Recipe, model: Any, built_here: bool, longest_example: int = 0) -> Recipe:
     """Fill in the context, the rate, the warm-up and a new model's config, in case the defaults change."""
     limit, fine_tuning = setting(model, "max_seq_len"), "init" in recipe.model
     context = recipe.train.context or limit or recipe.model.get("max_seq_len", DEFAULT_CONTEXT)
     if fine_tuning and not recipe.train.context:
-        context = min(context, FINE_TUNING_CONTEXT)
+        context = min(context, max(FINE_TUNING_CONTEXT, longest_example))
     if limit and context > limit:
         raise ValueError(f"--context {context} exceeds the model's context of {limit}; use {limit} or less")
     lr = recipe.optimizer.lr
@@ -111,10 +112,7 @@ def resolve(recipe: Recipe, model: Any, built_here: bool) -> Recipe:
     # Whole keys, since a user's config may have a field of any name.
     resolved = recipe.replace({"train.context": context, "optimizer.lr": lr, "schedule.warmup_steps": warmup})
     if built_here and not fine_tuning:
-        values = {
-            field.name: getattr(model.config, field.name) for field in dataclasses.fields(model.config) if field.init
-        }
-        fields = {name: value for name, value in values.items() if value is not None and fits_json(value)}
+        fields = {name: x for name, x in fields_of(model.config).items() if x is not None and fits_json(x)}
         resolved.model = {"preset": DEFAULT_PRESET, **recipe.model, **fields}
     return resolved
 

@@ -11,20 +11,21 @@ Share = Annotated[float, Limit(lambda x: 0 <= x <= 1, "a number from 0 to 1")]
 AboveZero = Annotated[float, Limit(lambda x: 0 < x <= 1, "a number above 0 and at most 1")]
 HeldOut = Annotated[float, Limit(lambda x: x == 0 or 1e-12 <= x < 1, "0, or a share from 1e-12 to just below 1")]
 Betas = Annotated[tuple[BelowOne, BelowOne], Limit(lambda pair: len(pair) == 2, "a list of 2 numbers")]
-Paths = Annotated[list[str], Limit(all, "paths that are not empty")]
+Names = Annotated[list[str], Limit(all, "names that are not empty")]
 
 
 @dataclass(slots=True)
 class DataSettings:
-    text: Paths = field(default_factory=list)  # files and folders; with none, Python's own help text
+    text: Names = field(default_factory=list)  # files and folders; with none, Python's own help text
     tokenizer: str | None = None  # byte, char, bpe, a tokenizer.json or a model
     vocab_size: Count | None = None  # of bpe
     vocab_sample: AboveZero | None = None  # the share of the text that bpe is learned from
     encoding: str | None = None
     field: str = "text"  # of a table or of JSON
+    ignore_fields: Names | None = None  # of records and of their messages
     special: bool = False  # whether "<|endoftext|>" in the text is that token
     held_out: HeldOut = 0.1
-    held_out_text: Paths | None = None  # files and folders to score on, in place of that share
+    held_out_text: Names | None = None  # files and folders to score on, in place of that share
 
 
 @dataclass(slots=True)

@@ -7,38 +7,21 @@ import math
 import os
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tinygrad_gpt.text.parsing import read_object
+from tinygrad_gpt.text import writing
+from tinygrad_gpt.text.parsing import read_object, write_object
+from tinygrad_gpt.text.sources import Source, anchored, shareable
 from tinygrad_gpt.text.terminal import quoted
 from tinygrad_gpt.training.recipe import Recipe
-from tinygrad_gpt.training.run_folder import files
 
-FORMAT = 1
+FORMAT = 2
 RECORD, RECIPE, METRICS, TOKENS, LOCK = "run.json", "recipe.toml", "metrics.jsonl", "tokens", ".lock"
 HELD_OUT_TOKENS = "held-out-tokens"
-BEFORE_THE_RECORD = (TOKENS, HELD_OUT_TOKENS, RECIPE, "tokenizer.json", "tokenizer_config.json")
+SET_UP = (RECORD, TOKENS, HELD_OUT_TOKENS, RECIPE, "tokenizer.json", "tokenizer_config.json")  # before the first step
 Row = dict[str, Any]
-
-
-@contextlib.contextmanager
-def _dated_folder() -> Iterator[Path]:
-    """runs/<date and time>, made at once, so that two runs of the same second get one each."""
-    if Path("runs").is_file():
-        raise FileExistsError("`runs` is a file, so no run can go in it; choose a folder with --out")
-    name = time.strftime("%Y-%m-%d_%H-%M-%S")
-    with files.folder_made(Path("runs")):
-        for attempt in itertools.count(1):
-            with contextlib.suppress(FileExistsError):
-                (folder := Path("runs", name if attempt == 1 else f"{name}_{attempt}")).mkdir(parents=True)
-                break
-        try:
-            yield folder
-        finally:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
 
 
 @contextlib.contextmanager
@@ -52,6 +35,8 @@ def locked(folder: Path) -> Iterator[Path]:
     except filelock.Timeout:
         raise BlockingIOError(f"another process is training in {folder}; stop it, or choose another --out") from None
     try:
+        for leftover in list(folder.glob(f"{writing.ASIDE}*")):
+            writing.remove(leftover)
         yield folder
     finally:
         lock.release()
@@ -59,63 +44,89 @@ def locked(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def claimed(out: Path | None) -> Iterator[Path]:
-    """Hold an empty folder for a new run. If the run is refused before it has begun, what it made there is removed."""
+    """Hold a folder for a new run. If the run is refused before it has begun, what it made there is removed."""
+    if out is None and Path("runs").is_file():
+        raise FileExistsError("`runs` is a file, so no run can go in it; choose a folder with --out")
     if out is not None:
         _check_unused(out)
-    with _dated_folder() if out is None else files.folder_made(out) as folder:
-        made: list[str] = []
+    with writing.folder_made(out or Path("runs")):
+        folder, made = out or _dated_folder(), list[str]()
         new_lock = [] if (folder / LOCK).exists() else [LOCK]
         try:
             with locked(folder):
                 _check_unused(folder)  # another run may have come and gone since
-                made = [*BEFORE_THE_RECORD, *new_lock]
+                (folder / METRICS).touch()  # while this is empty, the folder may be claimed again
+                for name in SET_UP:
+                    writing.remove(folder / name)
+                made = [*SET_UP, METRICS, *new_lock]
                 yield folder
         except BaseException as error:
-            if not (folder / RECORD).exists():
-                if os.name == "nt":  # it deletes no file that is mapped, as those in the failed calls' variables are
-                    traceback.clear_frames(error.__traceback__)
-                for name in made:
-                    with contextlib.suppress(OSError):  # the refusal matters more
-                        files.remove(folder / name)
+            if os.name == "nt":  # it deletes no file that is mapped, as those in the failed calls' variables are
+                traceback.clear_frames(error.__traceback__)
+            for name in () if (folder / RECORD).exists() else made:
+                with contextlib.suppress(OSError):  # the refusal matters more
+                    writing.remove(folder / name)
+            if out is None and not any(folder.iterdir()):
+                folder.rmdir()
             raise
 
 
+def _dated_folder() -> Path:
+    """runs/<date and time>, made at once, so that two runs of the same second get one each."""
+    name = time.strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("runs", name if attempt == 1 else f"{name}_{attempt}")).mkdir(parents=True)
+            break
+    return folder
+
+
 def _check_unused(folder: Path) -> None:
+    """It must be empty but for hidden files, or hold only what a run made that was killed before its first step."""
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file; give --out a new folder")
-    if (folder / RECORD).exists():
+    names = {path.name for path in folder.glob("[!.]*")}
+    lock, metrics = ((folder / name).stat().st_size if (folder / name).is_file() else None for name in (LOCK, METRICS))
+    if lock == metrics == 0 and names <= {*SET_UP, METRICS}:
+        return
+    if RECORD in names:
         raise FileExistsError(f"{folder} already holds a run; continue it with --resume, or choose another --out")
-    foreign_lock = (folder / LOCK).exists() and (folder / LOCK).stat().st_size  # locking it would empty it
-    if foreign_lock or not files.is_empty(folder):
+    if names or lock:  # locking another program's file would empty it
         raise FileExistsError(f"{folder} is not empty, and a run never overwrites; choose another --out")
 
 
-def begin(folder: Path, recipe: Recipe, record: dict[str, Any]) -> None:
-    """The record comes last: from then on the run can be resumed."""
-    for path in [*(folder / TOKENS).glob("*"), *(folder / HELD_OUT_TOKENS).glob("*"), *folder.glob("tokenizer*.json")]:
-        files.sync(path)
-    files.write_text(folder / RECIPE, recipe.to_toml())
-    write_record(folder, {"format": FORMAT, **record, "recipe": recipe.flat()})
-
-
-def write_record(folder: Path, record: dict[str, Any]) -> None:
-    files.write_text(folder / RECORD, json.dumps(record, indent=2) + "\n")
+def write_record(folder: Path, record: dict[str, Any], recipe: Recipe) -> None:
+    """From then on the run can be resumed. It goes on with `recipe`, and began with the record's."""
+    with writing.replacing(folder) as aside:
+        (aside / RECIPE).write_text(recipe.with_paths(shareable, folder).to_toml(), encoding="utf-8")
+        write_object(aside / RECORD, _with_paths(record, shareable, folder))
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    try:
-        record = read_object(folder / RECORD)
-    except (FileNotFoundError, NotADirectoryError):
-        raise FileNotFoundError(
-            f"there is no run to resume in {folder}; check --out, or start one by leaving out --resume"
-        ) from None
-    except ValueError as error:
-        raise ValueError(
-            f"{folder / RECORD} is damaged ({error}); start a new run with --init {quoted(folder)}"
-        ) from None
-    if record.get("format") != FORMAT:
+    if not (folder / RECORD).is_file():
+        raise FileNotFoundError(f"there is no run to resume in {folder}; check --out, or leave out --resume")
+    record = read_object(folder / RECORD, f"start a new run with --init {quoted(folder)}")
+    if record.get("format") not in (1, FORMAT):
         raise ValueError(f"{folder} is a run of format {record.get('format')}, not {FORMAT}; upgrade tinygrad_gpt")
-    return record
+    return _with_paths(record, anchored, folder)
+
+
+def _with_paths(record: dict[str, Any], change: Callable[[str, Path], Source], folder: Path) -> dict[str, Any]:
+    listed = {key: record[key] for key in ("data", "held_out") if key in record}
+    listed = {key: [file | {"path": str(change(file["path"], folder))} for file in listed[key]] for key in listed}
+    return record | listed | {"recipe": Recipe().replace(record.get("recipe")).with_paths(change, folder).flat()}
+
+
+def run_of(model: Path) -> Path | None:
+    """The run that a model belongs to, if it is RUN, RUN/best or RUN/checkpoints/step-N."""
+    folders = [model, *[model.parent] * (model.name == "best"), *[model.parent.parent] * model.match("checkpoints/*")]
+    return next((folder for folder in folders if (folder / RECORD).is_file()), None)
+
+
+def delete_copies(folder: Path) -> None:
+    """The tokens of a finished run's text, since people upload that folder. A run of format 1 keeps its own."""
+    for name in read_record(folder).get("copies", ()):
+        writing.remove(folder / name)
 
 
 def append_metrics(folder: Path, rows: Sequence[Row]) -> None:

@@ -1,35 +1,33 @@
 """Checkpoints. Each is a model folder plus the state of the run, written aside and then renamed as a whole."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tinygrad_gpt import nn, optim
-from tinygrad_gpt.backend import as_dtype, is_array, to_numpy
-from tinygrad_gpt.models import LanguageModel
-from tinygrad_gpt.models.folders import family_of
-from tinygrad_gpt.models.weights import FILE_NAME, write_weights
+from tinygrad_gpt.backend import as_dtype, is_array, to_numpy, widened
+from tinygrad_gpt.models import LanguageModel, folders, rebuilding
+from tinygrad_gpt.models.weights import Arrays, write_weights
 from tinygrad_gpt.tensor import Tensor
-from tinygrad_gpt.text import Tokenizer
+from tinygrad_gpt.text import Tokenizer, writing
 from tinygrad_gpt.text.parsing import read_object
+from tinygrad_gpt.text.sources import WEIGHTS
 from tinygrad_gpt.text.terminal import quoted
-from tinygrad_gpt.training.run_folder import files
 
 FORMAT = 1
 STATE, ARRAYS = "state.json", "state.safetensors"
-Arrays = dict[str, NDArray[Any]]
 
 
-def why_no_model_folder(model: Any) -> str | None:
+def why_no_model_folder(model: nn.Module) -> str | None:
     """Any Module can be checkpointed. Only some can be opened again without the code that made them."""
     if not isinstance(model, LanguageModel):
         return f"{type(model).__name__} is no LanguageModel"
     try:
-        family_of(nn.merged_lora(model))
+        rebuilding.checked(model)
     except (TypeError, ValueError) as error:
         return str(error)
     return None
@@ -46,46 +44,36 @@ class Checkpoints:
         return sorted(int(path.name[5:]) for path in self.folder.glob("step-*") if path.name[5:].isdecimal())
 
     def save(
-        self, model: Any, tokenizer: Tokenizer, optimizers: Sequence[optim.Optimizer], progress: dict[str, Any]
+        self, model: nn.Module, tokenizer: Tokenizer, optimizers: Sequence[optim.Optimizer], progress: dict[str, Any]
     ) -> None:
         """`progress` has the step, from which follow the schedule, the place in the data and the random state."""
-        path = self.path(progress["step"])
-        partial = files.aside(path)
-        try:
-            files.remove(partial)
-            partial.mkdir(parents=True)
+        weights, arrays = _learned_weights(model, optimizers), Arrays()
+        with writing.replacing(self.folder) as aside:
+            (path := aside / self.path(progress["step"]).name).mkdir()
             if why_no_model_folder(model):
-                write_weights({name: to_numpy(t.data) for name, t in model.named_state().items()}, partial / FILE_NAME)
-                tokenizer.save(partial)
+                write_weights(weights, path / WEIGHTS)
+                tokenizer.save(path)
             else:
-                model.save_pretrained(partial, tokenizer)
-            arrays: Arrays = {}
-            weights = {name: tensor.data for name, tensor in model.named_state().items()}
+                folders.save(model, path, tokenizer, weights)
             packed = _pack({"model": weights, "optimizers": [each.state_dict() for each in optimizers]}, "", arrays)
-            write_weights(arrays, partial / ARRAYS)
-            (partial / STATE).write_text(json.dumps({"format": FORMAT, **progress, "state": packed}), encoding="utf-8")
-            for written in (*partial.iterdir(), partial):
-                files.sync(written)
-            partial.rename(path)
-            files.sync(self.folder)
-        finally:
-            files.remove(partial)
+            write_weights(arrays, path / ARRAYS)
+            (path / STATE).write_text(json.dumps({"format": FORMAT, **progress, "state": packed}), encoding="utf-8")
         self.tidy(progress)
 
     def tidy(self, progress: dict[str, Any]) -> None:
         """Make the run's folder the latest model and `best/` the best, and delete all other checkpoints."""
         latest, best = self.path(progress["step"]), self.path(progress["best_step"] or progress["step"])
         for checkpoint, target in [(latest, self.run)] + [(best, self.run / "best")] * bool(progress["best_step"]):
-            target.mkdir(exist_ok=True)
-            # The config comes last, since it is what makes a folder a model.
-            for path in sorted(checkpoint.glob("*"), key=lambda path: path.name == "config.json"):
-                if path.name not in (STATE, ARRAYS):
-                    files.link(path, target / path.name)
-        for path in [*self.folder.glob(".*.partial"), *map(self.path, self.steps())]:
-            if path not in (latest, best):
-                files.remove(path if path.name.startswith(".") else path.rename(files.aside(path)))
+            with writing.replacing(target, stale=["config.json"]) as aside:
+                for path in (path for path in checkpoint.glob("*") if path.name not in (STATE, ARRAYS)):
+                    try:
+                        (aside / path.name).hardlink_to(path)  # a second name takes no room
+                    except OSError:  # some file systems can only copy
+                        shutil.copy(path, aside / path.name)
+        for path in {*self.folder.glob(".*partial*"), *map(self.path, self.steps())} - {latest, best}:
+            writing.remove(path)
 
-    def restore(self, step: int, model: Any, optimizers: Sequence[optim.Optimizer]) -> dict[str, Any]:
+    def restore(self, step: int, model: nn.Module, optimizers: Sequence[optim.Optimizer]) -> dict[str, Any]:
         """Load the weights and the optimizers' state, and give the `progress` that was saved."""
         import safetensors.numpy
 
@@ -106,6 +94,20 @@ class Checkpoints:
         for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
         return progress
+
+
+def _learned_weights(model: nn.Module, optimizers: Sequence[optim.Optimizer]) -> Arrays:
+    """In float32 if the optimizers keep master weights, since bfloat16 would round small steps away."""
+    masters = {
+        tensor: state["master"] for each in optimizers for tensor, state in each.state.items() if "master" in state
+    }
+    weights = {}
+    for name, tensor in model.named_state().items():
+        weights[name] = rounded = to_numpy(tensor.data)
+        if masters:  # a weight that is not its master rounded has been changed since the step
+            exact = to_numpy(masters.get(tensor, rounded))
+            weights[name] = widened(np.where(exact.astype(rounded.dtype) == rounded, exact, rounded))
+    return weights
 
 
 def _pack(value: Any, name: str, arrays: Arrays) -> Any:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tinygrad_gpt.models.weights import FILE_NAME
-from tinygrad_gpt.text.listing import is_stream
+from tinygrad_gpt.text.listing import is_stream, name_of
+from tinygrad_gpt.text.sources import WEIGHTS
 from tinygrad_gpt.text.terminal import quoted
 from tinygrad_gpt.training import run_folder
 from tinygrad_gpt.training.console import Console
@@ -11,14 +11,6 @@ from tinygrad_gpt.training.data import check_unchanged
 from tinygrad_gpt.training.recipe import Recipe
 from tinygrad_gpt.training.recipe.settings import ADJUSTABLE, DataSettings
 from tinygrad_gpt.training.run_folder.checkpoints import Checkpoints
-
-FLAGS = {
-    **{f"train.{name}": name for name in ("steps", "batch_size", "accumulate", "context", "seed")},
-    **{f"model.{name}": name for name in ("preset", "init", "lora", "dropout")},
-    **{f"data.{name}": name for name in ("tokenizer", "vocab_size", "encoding", "field", "special")},
-    **{"optimizer.lr": "lr", "optimizer.name": "optimizer", "schedule.kind": "schedule"},
-    "data.held_out_text": "held_out",
-}
 
 
 def stored_recipe(folder: Path) -> Recipe:
@@ -33,7 +25,7 @@ def stored_recipe(folder: Path) -> Recipe:
 def reconcile(stored: Recipe, asked: Recipe) -> Recipe:
     """The run's recipe with the changes that cannot alter what it learns. Any other is refused."""
     before, after = stored.flat(), asked.flat()
-    free = {*ADJUSTABLE, "data.text"}  # data is compared by its contents
+    free = {*ADJUSTABLE, "data.text", *({"data.held_out_text"} & before.keys())}  # data is compared by its contents
     if stored.train.batch_size * stored.train.accumulate == asked.train.batch_size * asked.train.accumulate:
         free |= {"train.batch_size", "train.accumulate"}
     if stored.schedule.kind == "constant" and asked.train.steps > stored.train.steps:
@@ -41,7 +33,7 @@ def reconcile(stored: Recipe, asked: Recipe) -> Recipe:
     changes = {key: value for key, value in after.items() if value != before.get(key) and value != []}
     if conflicts := [key for key in changes if key not in free]:
         described = (
-            f"{key}{' (--' + FLAGS[key].replace('_', '-') + ')' if key in FLAGS else ''} is {after[key]!r}, "
+            f"{key} is {after[key]!r}, "
             + (f"but the run has {before[key]!r}" if key in before else "which the run did not set")
             for key in conflicts
         )
@@ -65,7 +57,7 @@ def check_length(folder: Path, length: dict[str, float]) -> None:
 
 def check_weights_are_safe(folder: Path) -> None:
     """With no checkpoint a run starts again from step 0, and would save over whatever it had learned."""
-    trained = [place for place in (folder, folder / "best") if (place / FILE_NAME).exists()]
+    trained = [place for place in (folder, folder / "best") if (place / WEIGHTS).exists()]
     if trained and not Checkpoints(folder).steps():
         raise ValueError(
             f"{folder} holds trained weights but no checkpoint to resume from; "
@@ -86,28 +78,30 @@ def check_data(folder: Path, stored: Recipe, recipe: Recipe, console: Console) -
             console.note(f"{sources[0]} is missing, so the run goes on with its own copy of the tokens.")
     else:
         check_unchanged(before, sources)
-    if recipe.data.held_out_text and not (folder / run_folder.HELD_OUT_TOKENS).is_dir():
+    has_copy = recipe.data.held_out_text == stored.data.held_out_text and (folder / run_folder.HELD_OUT_TOKENS).is_dir()
+    if recipe.data.held_out_text and not has_copy:
         check_unchanged(run_folder.read_record(folder)["held_out"], recipe.data.held_out_text)
 
 
 def with_text_of_initial_run(recipe: Recipe) -> Recipe:
     """A run that starts from another's weights, and names no text, goes on with that run's, read in the same way."""
-    if recipe.data.text or not (model := Path(recipe.model.get("init", ""))).is_absolute():
+    model = Path(recipe.model.get("init", ""))
+    if recipe.data.text or not model.is_absolute() or not (run := run_folder.run_of(model)):
         return recipe
-    # The model may be RUN, RUN/best or RUN/checkpoints/step-N.
-    run = model.parent if model.name == "best" else model.parents[1] if model.parent.name == "checkpoints" else model
-    if not (run / run_folder.RECORD).is_file():
-        return recipe
-    theirs = Recipe().replace(run_folder.read_record(run).get("recipe")).data
+    record = run_folder.read_record(run)
+    theirs = Recipe().replace(record["recipe"]).data
 
-    def or_its_copy(sources: list[str], copy: Path) -> list[str]:
-        is_gone = any(is_stream(source) or not Path(source).exists() for source in sources)
-        return [str(copy)] if is_gone and copy.is_dir() else sources
+    def checked(sources: list[str], key: str, copy: Path) -> list[str]:
+        if not (gone := [source for source in sources if is_stream(source) or not Path(source).exists()]):
+            check_unchanged(record[key], sources)
+        elif not copy.is_dir():
+            raise FileNotFoundError(f"{run} was trained on {name_of(gone[0])}, and keeps no copy of it; name the text")
+        return [str(copy)] if gone else sources
 
-    changes = {"data.text": or_its_copy(theirs.text, run / run_folder.TOKENS)}
+    changes = {"data.text": checked(theirs.text, "data", run / run_folder.TOKENS)}
     if theirs.held_out_text and not recipe.data.held_out_text:
-        changes["data.held_out_text"] = or_its_copy(theirs.held_out_text, run / run_folder.HELD_OUT_TOKENS)
-    for name in ("encoding", "field", "special", "held_out"):
+        changes["data.held_out_text"] = checked(theirs.held_out_text, "held_out", run / run_folder.HELD_OUT_TOKENS)
+    for name in ("encoding", "field", "ignore_fields", "special", "held_out"):
         if getattr(recipe.data, name) == getattr(DataSettings(), name):
             changes[f"data.{name}"] = getattr(theirs, name)
     return recipe.replace(changes)

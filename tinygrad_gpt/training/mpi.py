@@ -40,7 +40,7 @@ def load_mpi() -> Any:
     return mpi
 
 
-def notes(cores_in_use: set[int]) -> list[str]:
+def launch_notes(cores_in_use: set[int]) -> list[str]:
     """`cores_in_use` are those of all ranks on this host together."""
     if os.name != "posix" or (_stated_size() is None and os.environ.keys().isdisjoint(SIZE_UNTOLD)):
         return []

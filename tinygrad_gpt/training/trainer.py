@@ -10,10 +10,9 @@ from typing import Any
 
 from tinygrad_gpt import nn, optim
 from tinygrad_gpt.text import Tokenizer
-from tinygrad_gpt.text.listing import is_stream
-from tinygrad_gpt.text.sources import Source, as_sources, check_name
+from tinygrad_gpt.text.batches import Dataset
+from tinygrad_gpt.text.sources import Source, anchored, as_sources, check_name
 from tinygrad_gpt.text.terminal import quoted
-from tinygrad_gpt.text.tokenizer import KINDS
 from tinygrad_gpt.training import memory, run_folder
 from tinygrad_gpt.training.advice import advice, folder_to_use
 from tinygrad_gpt.training.console import Console, duration
@@ -104,7 +103,7 @@ def train(
     with contextlib.ExitStack() as stack:
         stack.push(lambda kind, *_: world.fail() if kind else None)
         folder = Path(out).expanduser() if out is not None else None
-        stored = _with_text(resuming.stored_recipe(folder), None) if resume and folder else None
+        stored = resuming.stored_recipe(folder) if resume and folder else None
         recipe = _with_text(recipe or stored or Recipe(), text)
         if stored and folder and length:  # what the first call left open is in the stored recipe
             resuming.check_length(folder, length)
@@ -113,36 +112,26 @@ def train(
             )
         elif epochs and "train.steps" in recipe.given_keys():
             raise ValueError("--epochs and --steps both set the length of the run; give one")
-        recipe = resuming.reconcile(stored, recipe) if stored else resuming.with_text_of_initial_run(recipe)
-        memory.check_rows(recipe)
         texts = (*recipe.data.text, *(recipe.data.held_out_text or ()))
         for name in (folder, *texts, recipe.data.tokenizer, recipe.model.get("init")):
             check_name(name or "")
+        recipe = resuming.reconcile(stored, recipe) if stored else resuming.with_text_of_initial_run(recipe)
+        memory.check_rows(recipe)
         holding = run_folder.locked(folder) if stored and folder else run_folder.claimed(folder)
         folder = Path(world.from_first(lambda: str(stack.enter_context(holding))))
         world.check_shared(folder)
         usual_device = resuming.last_device(folder) if stored and model is None else None
         setup = Setup(folder, recipe, model, world, console, device or usual_device, optimizer)
         if stored:
-            training, held_out = setup.resume(stored, device is not None)
+            sets = setup.resume(stored, device is not None)
         else:
             planner = Planner(recipe, minutes, epochs, started, world) if minutes else None
-            training, held_out = setup.begin(tokenizer, planner, length)
-        model, recipe = setup.model, setup.recipe
-        if recipe.train.recompute:
-            stack.enter_context(recomputing(model))
-        stepper = stack.enter_context(contextlib.closing(Stepper(model, training, recipe, world, optimizer)))
-        loop = Loop(stepper, held_out, setup.tokenizer, folder, console)
-        loop.callbacks = callbacks
-        loop.restore()
-        first_step = loop.step
-        if resume:
-            console.note(f"Resuming after step {loop.step} of {recipe.train.steps}.")
-        for note in world.notes:
-            console.note(note)
-        stopped_by = loop.run(min(stop_after or recipe.train.steps, recipe.train.steps))
-        run = Run(folder, model, setup.tokenizer, recipe, loop.step)
-        world.from_first(lambda: _conclude(run, loop, console, time.monotonic() - started, first_step, stopped_by))
+            sets = setup.begin(tokenizer, planner, length)
+        run, stopped_by = _take_steps(setup, sets, callbacks, stop_after, started)
+        if run.step >= run.recipe.train.steps:
+            del sets  # on some systems, a file cannot be deleted while any rank has it mapped
+            world.sum([0])
+            world.from_first(lambda: run_folder.delete_copies(folder))
     if stopped_by:  # the caller's program is to end, as it would have at once
         raise KeyboardInterrupt if stopped_by == signal.SIGINT else SystemExit(128 + stopped_by)
     return run
@@ -150,19 +139,32 @@ def train(
 
 def _with_text(recipe: Recipe | Source, text: Source | Sequence[Source] | None) -> Recipe:
     """Paths become absolute, so that the run resumes from any folder."""
-    recipe = (recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)).replace()
-    sources = recipe.data.text if text is None else as_sources(text)
-    if text is not None and not sources:
+    recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    if text is not None and not as_sources(text):
         raise ValueError("the list of text files is empty; give at least one")
-    changes: dict[str, Any] = {
-        f"data.{key}": [s if is_stream(s) else Path(s).expanduser().absolute() for s in paths]
-        for key, paths in (("text", sources), ("held_out_text", recipe.data.held_out_text))
-        if paths is not None
-    }
-    for key, name in (("model.init", recipe.model.get("init")), ("data.tokenizer", recipe.data.tokenizer)):
-        if name not in (None, *KINDS) and (path := Path(name or "").expanduser()).exists():
-            changes[key] = path.absolute()
-    return recipe.replace(changes)
+    return recipe.replace({} if text is None else {"data.text": as_sources(text)}).with_paths(anchored, Path())
+
+
+def _take_steps(
+    setup: Setup, sets: tuple[Dataset, Dataset], callbacks: Sequence[Callback], stop_after: int | None, started: float
+) -> tuple[Run, int]:
+    """Gives the run, and the signal that stopped it or 0."""
+    model, recipe, world, console = setup.model, setup.recipe, setup.world, setup.console
+    with (
+        recomputing(model) if recipe.train.recompute else contextlib.nullcontext(),
+        contextlib.closing(Stepper(model, sets[0], recipe, world, setup.optimizer)) as stepper,
+    ):
+        loop = Loop(stepper, sets[1], setup.tokenizer, setup.folder, console)
+        loop.callbacks = callbacks
+        loop.restore()
+        if first_step := loop.step:
+            console.note(f"Resuming after step {loop.step} of {recipe.train.steps}.")
+        for note in world.notes:
+            console.note(note)
+        stopped_by = loop.run(min(stop_after or recipe.train.steps, recipe.train.steps))
+        run = Run(setup.folder, model, setup.tokenizer, recipe, loop.step)
+        world.from_first(lambda: _conclude(run, loop, console, time.monotonic() - started, first_step, stopped_by))
+    return run, stopped_by
 
 
 def _conclude(run: Run, loop: Loop, console: Console, seconds: float, first_step: int, stopped_by: int) -> None:
