@@ -30,6 +30,8 @@ class Model(Protocol):
     def eos_token_id(self) -> int | None: ...
     @property
     def eos_token_ids(self) -> list[int]: ...
+    @property
+    def sampling(self) -> dict[str, Any]: ...
     def modules(self) -> list[Module]: ...
     def setting(self, name: str) -> Any: ...
     def forward(self, *args: Any, **kwargs: Any) -> Tensor: ...
@@ -66,6 +68,7 @@ def start(
     seed: int | None = None,
     use_cache: bool = True,
     slide: int | None = None,
+    truncate: bool = False,
     stop_tokens: int | Collection[int] | None = None,
     stop: str | Sequence[str] | None = None,
     details: bool = False,
@@ -99,6 +102,11 @@ def start(
         ids = as_ids(prompt, vocab_size, "cpu")
         if ids.ndim != 1:
             raise ValueError(f"a prompt is a flat list of token ids; got one of shape {ids.shape}")
+        if len(ids) > context and not truncate:
+            raise ValueError(
+                f"the prompt has {len(ids):,} tokens, and the model's context holds {context:,}; shorten it, or "
+                "drop its start with truncate=True"
+            )
         tokens = ids.tolist() or _first_tokens(model)
         text = TextStream(model.tokenizer, tokens, stop) if stop and model.tokenizer else None
         rows.append(Row(Generation(ids.tolist()), tokens, np.random.default_rng([seed, index]), text))

@@ -181,12 +181,13 @@ class LanguageModel(nn.Module):
         seed: makes the draws repeatable
         use_cache: False reads the whole window again for every token
         slide: how many old tokens to drop when the context is full; a quarter of it by default
+        truncate: drop the start of a prompt that does not fit in the context, which is otherwise an error
         stop_tokens: ids that end a row, and are kept; the model's end tokens by default
         stop: strings that end a row
         details: give a `Generation` in place of each list
         """
         prompts, is_batch = request.as_prompts(prompt)
-        results, steps = request.start(self, prompts, max_new_tokens, **options)
+        results, steps = request.start(self, prompts, max_new_tokens, **self.sampling | options)
         for _ in steps:
             pass
         outputs = results if options.get("details") else [result.ids for result in results]
@@ -197,7 +198,7 @@ class LanguageModel(nn.Module):
         prompts, _ = request.as_prompts(prompt)
         if len(prompts) != 1:
             raise ValueError(f"stream takes one prompt, and got {len(prompts)}; generate takes a batch")
-        (result,), steps = request.start(self, prompts, max_new_tokens, **options)
+        (result,), steps = request.start(self, prompts, max_new_tokens, **self.sampling | options)
         return (result.new_ids[-1] for _ in steps)
 
     def quantize(self, kind: str = "int8") -> Self:
@@ -224,6 +225,11 @@ class LanguageModel(nn.Module):
 
     def setting(self, name: str) -> Any:
         return setting(self, name)
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The sampling settings that came with the model, which are the defaults of `generate`."""
+        return self._metadata.sampling
 
     @property
     def eos_token_ids(self) -> list[int]:
@@ -266,4 +272,4 @@ class LanguageModel(nn.Module):
         """Write a model folder, with `tokenizer` or else the model's own. LoRA adapters are merged in."""
         if self.quantized:
             raise RuntimeError(NO_TRAINING)
-        folders.save(nn.merged_lora(self), folder, tokenizer or self.tokenizer)
+        folders.save(self, folder, tokenizer or self.tokenizer)
