@@ -20,7 +20,8 @@ def reciting(text):
 def test_past_the_context_limit_cached_equals_uncached(kind, length, slide):
     model, prompt = tiny(kind), some_ids(length).tolist()
     cached, uncached = (
-        model.generate(prompt, 20, seed=0, slide=slide, use_cache=use, details=True) for use in (True, False)
+        model.generate(prompt, 20, seed=0, slide=slide, use_cache=use, details=True, truncate=True)
+        for use in (True, False)
     )
     assert (cached.ids[:length], len(cached.new_ids), cached.ids) == (prompt, 20, uncached.ids)
     assert cached.log_probs == pytest.approx(uncached.log_probs, abs=1e-5)
@@ -42,7 +43,13 @@ def test_the_window_rule(slide, windows):
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_each_row_of_a_greedy_batch_equals_its_solo_run(kind, use_cache):
     model, prompts = tiny(kind), [some_ids(12)[-length:].tolist() for length in (1, 5, 12, 5, 3)]
-    options = {"temperature": 0, "repetition_penalty": 3.0, "use_cache": use_cache, "stop_tokens": [0]}
+    options = {
+        "temperature": 0,
+        "repetition_penalty": 3.0,
+        "use_cache": use_cache,
+        "stop_tokens": [0],
+        "truncate": True,
+    }
     options["logits_rule"] = lambda logits, ids: logits + 100 * (np.arange(50) == 0) * (len(ids) == 14)
     batch = model.generate(prompts, 15, **options)
     assert batch == [model.generate(prompt, 15, **options) for prompt in prompts]

@@ -121,9 +121,11 @@ UNSAFE = {
 def test_code_that_might_look_back_gives_the_right_text_and_says_why_it_is_slow(cause):
     model, options = UNSAFE[cause](), {"seed": 0, "slide": 1, "details": True}
     with pytest.warns(CacheWarning, match=cause):
-        results = model.generate(PROMPTS, 9, **options)
+        results = model.generate(PROMPTS, 9, truncate=True, **options)
     assert_right(model, results)
-    assert [row.ids for row in model.generate(PROMPTS, 9, use_cache=False, **options)] == [row.ids for row in results]
+    assert [row.ids for row in model.generate(PROMPTS, 9, truncate=True, use_cache=False, **options)] == [
+        row.ids for row in results
+    ]
 
 
 def test_a_hook_that_is_added_in_mid_stream_is_checked_too():
@@ -163,7 +165,7 @@ def test_a_history_keeps_a_layers_state_in_the_cache(kind, device, request, monk
     replays, replay, layer = [], Recording.replay, kind()
     monkeypatch.setattr(Recording, "replay", lambda *call: replays.append(1) or replay(*call))
     model = with_layer(layer, layer).to(device)  # one layer that runs twice has two states
-    results = model.generate(PROMPTS, 10, seed=0, slide=1, details=True, stop_tokens=range(5))
+    results = model.generate(PROMPTS, 10, truncate=True, seed=0, slide=1, details=True, stop_tokens=range(5))
     assert len({len(row.new_ids) for row in results}) > 1
     assert replays
     assert_right(model.to("cpu"), results)
@@ -192,7 +194,7 @@ def test_a_model_without_attention():
 
     model = Recurrent(tiny().config)
     model.blocks = nn.Sequential(ShortConvolution(), Recurrence())
-    assert_right(model, model.generate(PROMPTS, 9, seed=0, slide=1, details=True))
+    assert_right(model, model.generate(PROMPTS, 9, truncate=True, seed=0, slide=1, details=True))
 
 
 def test_what_a_history_would_get_wrong_is_refused():
