@@ -17,6 +17,8 @@ from bench.harness.process import forbid_fallbacks
 from tinygrad_gpt.text.batches import Span, count_targets, split
 from tinygrad_gpt.text.token_files import open_tokens
 from tinygrad_gpt.training import Recipe, Run, train
+from tinygrad_gpt.training.console import Console
+from tinygrad_gpt.training.data import prepare
 
 NANOGPT_LOSS, MOST_BFLOAT16_MAY_COST = 1.92, 0.02
 FINE_TUNE_TOLERANCE = 0.01
@@ -53,7 +55,9 @@ def in_pytorch(run: Run) -> tuple[float, float, list[float]]:
     import transformers
 
     recipe, size = run.recipe, run.recipe.train.batch_size
-    training, held_out = split(open_tokens([run.folder / "tokens"]), recipe.train.context or 0, recipe.data.held_out)
+    (tokens := run.folder.with_name("tokens")).mkdir()
+    prepare(recipe.data, tokens, Console(True), run.tokenizer)
+    training, held_out = split(open_tokens([tokens]), recipe.train.context or 0, recipe.data.held_out)
     model = transformers.AutoModelForCausalLM.from_pretrained(recipe.model["init"]).eval()  # no dropout
 
     def loss_of(data: Any, spans: list[Span]) -> Any:

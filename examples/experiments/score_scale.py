@@ -23,7 +23,7 @@ for name in ("divided", "not divided"):
         weights = F.softmax(scores)
         weights.backward(randn(512, KEYS))
         gradient = np.median(np.linalg.norm(np.asarray(scores.grad), axis=-1))
-        means.append(weights.max(-1).mean().item())
+        means.append(weights.max(axis=-1).mean().item())
         print(f"{size:>21}{scores.std():>16.2f}{means[-1]:>17.2f}{gradient:>11.2g}")
     largest[name] = means[-1]
     peaks.plot(SIZES, means, "o-", label=name)

@@ -57,7 +57,7 @@ def compile_all(*architectures):
 def generated_sources():
     """The library's formulas and some random ones. They run on the CPU, and each program is also written for CUDA."""
     from tests.formulas.random_formulas import check
-    from tinygrad_gpt import randn
+    from tinygrad_gpt import optim, randn
     from tinygrad_gpt.kernels.cpu import writer as cpu_writer
     from tinygrad_gpt.kernels.cuda import writer
     from tinygrad_gpt.kernels.generator.program import Program
@@ -81,6 +81,9 @@ def generated_sources():
         results = [F.gelu(x), F.gelu(x, "tanh"), F.swiglu(x, y), F.squared_relu(x), F.softmax(x), F.dropout(x)]
         for result in (*results, F.log_softmax(x), F.layer_norm(x, 64, gain, gain * 1), F.rms_norm(x, 64, gain)):
             result.backward(y.detach())
+        x.grad = y.detach()
+        for optimizer in (optim.AdamW([x]), optim.SGD([x], momentum=0.9)):
+            optimizer.step(unless=x.sum().isnan())
     for seed in range(4):
         check(seed)
     return sorted(found)

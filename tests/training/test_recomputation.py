@@ -14,7 +14,7 @@ def test_gradients_are_those_without_it(input_needs_grad):
     with seeded(0):
         block = nn.TransformerBlock(8, 2, dropout=0.3).to("float64")
     results = []
-    for call in (block, lambda x: recompute(block, block.parameters(), x=x)):
+    for call in (block, lambda x: recompute(block, x=x)):
         x = Tensor(np.random.default_rng(0).normal(size=(2, 5, 8)), requires_grad=input_needs_grad)
         block.zero_grad()
         with seeded(1):

@@ -1,10 +1,12 @@
 """What a layer has to tell the training loop besides its output: auxiliary losses, and values to log."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tinygrad_gpt.backend.context import context, switched
+from tinygrad_gpt.nn.parameter import running
 from tinygrad_gpt.tensor import Tensor
 
 
@@ -36,10 +38,16 @@ def add_loss(name: str, loss: Tensor, weight: float = 1.0) -> None:
     if collected := context().collector:
         collected.losses.append(loss.reshape(()) * weight)
     elif loss.requires_grad and context().grad_enabled:
-        raise RuntimeError(
-            f"nothing collects the auxiliary loss {name!r}, so it would not be trained on. Run the model under "
-            "`with nn.collect() as extras:` and call `extras.added_to(loss).backward()`, or else under `no_grad()`"
-        )
+        if not running.modules:
+            _refuse(name, loss)
+        running.objection = functools.partial(_refuse, name)  # only to a backward pass, since looking is harmless
+
+
+def _refuse(name: str, _: Tensor) -> None:
+    raise RuntimeError(
+        f"nothing collected the auxiliary loss {name!r}, so it would not be trained on. Run the model under "
+        "`with nn.collect() as extras:` and call `extras.added_to(loss).backward()`"
+    )
 
 
 def log_value(name: str, value: Tensor | float) -> None:

@@ -62,11 +62,14 @@ class Module(PyTorchNames):
     def __call__(self: _Forwards[Output], *args: Any, **kwargs: Any) -> Output:
         forward = self.forward if self._through is None else functools.partial(self._through, self.forward)
         (modules := running.modules).append(self)
+        output: Any = None
         try:
-            output: Output = call_with_hooks(self, forward, args, kwargs) if self._hooks else forward(*args, **kwargs)
+            output = call_with_hooks(self, forward, args, kwargs) if self._hooks else forward(*args, **kwargs)
         finally:
             modules.pop()
-        return output
+            if running.objection:
+                running.object_to(output)
+        return output  # type: ignore[no-any-return]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """New values for a Parameter or a Buffer become one too, or they would drop out of the state dict."""

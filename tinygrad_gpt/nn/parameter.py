@@ -6,13 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad_gpt.backend import is_float
+from tinygrad_gpt.backend.trees import leaves
 from tinygrad_gpt.tensor import Operand, Tensor, no_grad
 from tinygrad_gpt.tensor.graph import nodes_below
 
 
 class _Running(threading.local):
+    objection: Callable[[Tensor], None] | None = None  # a hook that raises, for the outputs of all those Modules
+
     def __init__(self) -> None:
         self.modules: list[Any] = []  # those whose forward pass this thread is in, the innermost last
+
+    def object_to(self, output: Any) -> None:
+        for x in leaves(output):
+            if self.objection and isinstance(x, Tensor) and not x.is_leaf:
+                x.register_hook(self.objection)
+        self.objection = self.objection if self.modules else None
 
 
 running = _Running()
@@ -80,5 +89,5 @@ def _who_would_miss(old: Parameter, value: Tensor) -> str | None:
         return "the layer that it is tied to does not have"
     if value.node is None:
         return "its optimizer does not have" if old.is_optimized else None
-    leaves = [node for node in nodes_below(value.node) if not node.op]
-    return "is only a function of the old one, and cannot be trained" if leaves == [old.node] else None
+    sources = [node for node in nodes_below(value.node) if not node.op]
+    return "is only a function of the old one, and cannot be trained" if sources == [old.node] else None

@@ -235,8 +235,10 @@ def array(values, dtype=None, order="K"):
     return _new(lambda: on_host, keep_order=True)
 
 
-def asarray(values, dtype=None):
-    return values if isinstance(values, ndarray) and (dtype is None or dtype == values.dtype) else array(values, dtype)
+def asarray(values, dtype=None, order="K"):
+    if isinstance(values, ndarray):
+        return values.astype(values.dtype if dtype is None else dtype, order, copy=False)
+    return array(values, dtype, order)
 
 
 def nonzero(values):
