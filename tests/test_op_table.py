@@ -26,7 +26,9 @@ from tinygrad_gpt.kernels.dispatch import plan_of
 
 PLANS = {name: plan_of(found) for name, found in all_ops().items()}
 HAND_WRITTEN = {name for name, plan in PLANS.items() if plan.modules} - {"dot_products"}  # that one on a GPU
-GENERATED = {name for name, plan in PLANS.items() if plan.is_fusible or (isinstance(plan.op, fused) and not plan.modules)}
+GENERATED = {
+    name for name, plan in PLANS.items() if plan.is_fusible or (isinstance(plan.op, fused) and not plan.modules)
+}
 WITH_KERNELS = [row for row in TABLE if row.op in HAND_WRITTEN | GENERATED and row.op not in ("cast", "random_bits")]
 
 

@@ -79,8 +79,8 @@ def test_with_the_fast_half_deleted_the_commands_work(copied):
     shutil.copytree(PACKAGE.parent / "models", copied.parent / "models")
     (copied.parent / "text.txt").write_text("to be or not to be " * 300)
     code = WITHOUT_COMPILERS + "from tinygrad_gpt.cli import main; main(sys.argv[1:])"
-    run(copied, code, "train", "text.txt", "--out", "run", "--steps", "2", "--set", "num_layers=1", "--set", "plot=false")
-    assert run(copied, code, "sample", "run", "--prompt", "to be", "--tokens", "9").startswith("to be")
+    run(copied, code, "train", "text.txt", "--out", "run", "--steps", "2", "--set", "train.plot=false")
+    assert run(copied, code, "sample", "run", "--prompt", "to be", "--max-new-tokens", "9").startswith("to be")
 
 
 EDITS = {
@@ -180,13 +180,12 @@ def test_a_profile_leads_to_the_source_of_a_generated_kernel(device, request):
 
 def files_entered(function):
     files = set()
-    with tg.reference():
-        function()
-        sys.setprofile(lambda frame, event, _: event == "call" and files.add(Path(frame.f_code.co_filename)))
-        try:
+    sys.setprofile(lambda frame, event, _: event == "call" and files.add(Path(frame.f_code.co_filename)))
+    try:
+        with tg.reference():
             function()
-        finally:
-            sys.setprofile(None)
+    finally:
+        sys.setprofile(None)
     return {file.relative_to(PACKAGE).as_posix() for file in files if file.is_relative_to(PACKAGE)}
 
 

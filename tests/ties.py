@@ -51,7 +51,9 @@ def mentions(function, on_tensors):
         method = node.attr if isinstance(node, ast.Attribute) else f"__{OPERATORS.get(type(node))}__"
         if isinstance(node, ast.Name) and node.id in scope:
             found.append(f"{home}:{node.id}")
-        elif isinstance(node, ast.Attribute) and isinstance(module := scope.get(getattr(node.value, "id", "")), types.ModuleType):
+        elif isinstance(node, ast.Attribute) and isinstance(
+            module := scope.get(getattr(node.value, "id", "")), types.ModuleType
+        ):
             found += [f"{short(module.__name__)}:{method}"] * module.__name__.startswith("tinygrad_gpt.")
         elif on_tensors and method in vars(tinygrad_gpt.Tensor):
             found.append(f"tensor.tensor:Tensor.{method}")
@@ -63,7 +65,9 @@ def function_in(value):
     value = value.definition if isinstance(value, op) else getattr(value, "fget", value)
     value = inspect.unwrap(value) if isinstance(value, types.FunctionType) else value
     is_method = getattr(value, "__qualname__", "").startswith("op.")
-    return value if is_ours(value) and (is_method or not short(value.__globals__["__name__"]).startswith(ENGINE)) else None
+    return (
+        value if is_ours(value) and (is_method or not short(value.__globals__["__name__"]).startswith(ENGINE)) else None
+    )
 
 
 def reads(operation):
@@ -87,19 +91,26 @@ def current():
     modules = [importlib.import_module(name) for name in plain if not name.endswith("__main__")]
     ops = {x.name: x for module in modules for x in vars(module).values() if isinstance(x, op)}
     read = {name: reads(ops[name]) for name in sorted([*dispatch.MODULES, "next_token_loss"]) if name != "sample_next"}
-    layers = [x for x in modules if any(isinstance(y, type) and issubclass(y, nn.Module) and y.__module__ == x.__name__ for y in vars(x).values())]
+    layers = [
+        x
+        for x in modules
+        if any(
+            isinstance(y, type) and issubclass(y, nn.Module) and y.__module__ == x.__name__ for y in vars(x).values()
+        )
+    ]
     files = {path.relative_to(untouched.PACKAGE).as_posix(): path for path in sorted(untouched.PACKAGE.rglob("*.py"))}
     own = {short(x.__name__).replace(".", "/") + ".py" for x in layers}
     return {
         "reads": read,
-        "digests": {name: ties.digest(value_of(name)) for name in sorted({x for names in read.values() for x in names})},
+        "digests": {
+            name: ties.digest(value_of(name)) for name in sorted({x for names in read.values() for x in names})
+        },
         "files": {
             name: ties.digest_of_text(path.read_text(encoding="utf-8"))
             for name, path in files.items()
             if name.startswith(untouched.IN_A_PASS) or name in own
         },
     }
-
 
 
 if __name__ == "__main__":

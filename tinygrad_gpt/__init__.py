@@ -27,7 +27,7 @@ from tinygrad_gpt.tensor.pytorch import add_spellings
 from tinygrad_gpt.tensor.ops.arithmetic import absolute as abs  # noqa: F401
 from tinygrad_gpt.tensor.ops.functions import round as round
 from tinygrad_gpt.tensor.ops.reductions import sum_of as sum  # noqa: F401
-from tinygrad_gpt.tensor.ops.statistics import all as all, any as any, max as max, min as min
+from tinygrad_gpt.tensor.ops.reductions import all as all, any as any, max as max, min as min
 
 add_spellings(sys.modules[__name__])
 if importlib.util.find_spec("tinygrad_gpt.kernels"):  # the fast half. All works without it, more slowly

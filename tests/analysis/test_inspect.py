@@ -25,7 +25,9 @@ def test_the_page_holds_what_the_model_computes(kind):
     model, ids = byte_model(kind), list(b"hello")
     data = data_of(inspection_page(model, "hello"))
     assert np.mean(data["surprise"]) * np.log(2) == pytest.approx(model.loss(ids[:-1], ids[1:]).item(), abs=1e-3)
-    np.testing.assert_allclose(np.frombuffer(base64.b64decode(data["logits"]), "<f4"), model(ids).numpy()[0, -1], atol=1e-4)
+    np.testing.assert_allclose(
+        np.frombuffer(base64.b64decode(data["logits"]), "<f4"), model(ids).numpy()[0, -1], atol=1e-4
+    )
     for layer, weights in zip(data["attention"], trace(model, ids).attention.values(), strict=True):
         stored = np.frombuffer(base64.b64decode(layer["weights"]), np.uint8).reshape(layer["heads"], -1)
         np.testing.assert_allclose((stored / 255) ** 2, weights.numpy()[0, :, *np.tril_indices(5)].T, atol=0.004)

@@ -126,7 +126,9 @@ def test_a_drawing_shows_each_value_with_its_gradient():
 
 def test_a_drawing_names_parameters_and_keeps_its_boxes_apart(tmp_path):
     layer = nn.Linear(3, 2)
-    figure = draw_graph(lambda layer, x: sum(F.gelu(layer(x)).split(2, axis=0)).sum() * 2, layer=layer, x=[1.0, 2.0, 3.0])
+    figure = draw_graph(
+        lambda layer, x: sum(F.gelu(layer(x)).split(2, axis=0)).sum() * 2, layer=layer, x=[1.0, 2.0, 3.0]
+    )
     assert {"layer.weight", "layer.bias", "linear", "gelu", "constant"} <= set(lines_of(figure))
     assert "erf" not in lines_of(figure) and layer.weight.grad is None
     boxes = [patch.get_bbox() for patch in figure.axes[0].patches if hasattr(patch, "get_bbox")]

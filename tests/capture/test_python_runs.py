@@ -49,7 +49,9 @@ class Slots:
     divisor: float = 1.0
 
 
-@pytest.mark.parametrize("new", [lambda: type("Config", (), {}), lambda: types.ModuleType("config"), Slots, lambda: lambda: 0])
+@pytest.mark.parametrize(
+    "new", [lambda: type("Config", (), {}), lambda: types.ModuleType("config"), Slots, lambda: lambda: 0]
+)
 def test_an_attribute_of_a_class_a_module_slots_or_a_function(new):
     def make():
         config = new()

@@ -67,9 +67,9 @@ def generated_sources():
 
     def launcher(program, kinds, _):
         pack = 1 if math.gcd(program.multiple, program.stride_multiple) % writer.PACK else writer.PACK
-        found.add(
-            (writer.code(program.schedule, kinds + "q" * (len(program.sizes) + 1), program.first_size, pack), pack)
-        )
+        code = writer.code(program.schedule, kinds + "q" * (len(program.sizes) + 1), program.first_size, pack)
+        found.add((code, pack))
+        return None, code
 
     def build_both(self, shape, stores, _, *rest):
         build(self, shape, stores, SimpleNamespace(**vars(writer) | {"launcher": launcher}), *rest)

@@ -19,7 +19,9 @@ from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.tensor.operation import op
 
 CUDA_MODULES = {path.stem for path in Path(cuda.__file__).parent.glob("ops/*.py")}
-KERNEL_NAMES = {name for name, op in all_ops().items() if CUDA_MODULES & set(MODULES.get(name, ()))} - {"rounded_int8_linear"}
+KERNEL_NAMES = {name for name, op in all_ops().items() if CUDA_MODULES & set(MODULES.get(name, ()))} - {
+    "rounded_int8_linear"
+}
 FORMULAS = {name for name, op in all_ops().items() if isinstance(op, fused) and name not in MODULES}
 BFLOAT16 = as_dtype("bfloat16")
 pytestmark = pytest.mark.usefixtures("cupy")

@@ -88,8 +88,12 @@ def test_every_stock_model_is_untouched_and_stays_so(kind):
 
 @pytest.mark.filterwarnings("ignore:generation reads the whole window")
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("wrap", [lambda spy: spy, lambda spy: mock.Mock(side_effect=spy), no_grad(), functools.partial])
-@pytest.mark.parametrize("patched", [(F, "gelu"), (F.gelu, "definition"), (F.attention, "attend"), (F.layers, "as_ids")])
+@pytest.mark.parametrize(
+    "wrap", [lambda spy: spy, lambda spy: mock.Mock(side_effect=spy), no_grad(), functools.partial]
+)
+@pytest.mark.parametrize(
+    "patched", [(F, "gelu"), (F.gelu, "definition"), (F.attention, "attend"), (F.layers, "as_ids")]
+)
 def test_a_patched_function_is_called_for_every_token(patched, wrap, device, monkeypatch, request):
     if device == "cuda":
         request.getfixturevalue("cupy")

@@ -156,7 +156,9 @@ def test_backward_explains_misuse():
 
 def test_memory_is_released_after_backward_with_the_collector_off():
     model, ids, activations = GPT2.from_preset("mini", num_layers=1), np.zeros((1, 4), int), []
-    model.blocks[0].feed_forward.up.register_forward_hook(lambda _, __, out: activations.append(weakref.ref(owner(out._data))))
+    model.blocks[0].feed_forward.up.register_forward_hook(
+        lambda _, __, out: activations.append(weakref.ref(owner(out._data)))
+    )
     model.loss(ids, ids).backward()  # loading the kernels leaves garbage of its own
     gc.collect()
     gc.disable()

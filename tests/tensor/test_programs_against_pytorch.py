@@ -76,7 +76,9 @@ A = C * np.mean([B, B], 0)[0, 0]
 A = C * np.r_[B[0]].sum()
 finish(A)""".splitlines()
 
-OUR_ERRORS = "differs between numpy and PyTorch|would write to a leaf|changed after the forward|drop|graph was freed"
+OUR_ERRORS = (
+    "differs between numpy and PyTorch|would write to a leaf|changed after the forward|drop|indexing=|graph was freed"
+)
 
 
 def outcome(lib, lines, side, wrap=lambda program: program(), device="cpu"):
@@ -121,7 +123,7 @@ def check(seed, wrap, device):
         expected = None
     try:
         actual = outcome(tg, lines, side, wrap, device)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         assert re.search(OUR_ERRORS, str(error)), lines
         return False
     for ours, theirs in zip(actual, expected or (), strict=bool(expected)):

@@ -88,7 +88,8 @@ def test_what_has_no_gradient_goes_on_working():
 
 
 @pytest.mark.parametrize(
-    "convert", [np.array, np.asarray, lambda x: np.array([x[0], x[1]]), lambda x: np.r_[x], lambda x: np.mean([x, x], 0)]
+    "convert",
+    [np.array, np.asarray, lambda x: np.array([x[0], x[1]]), lambda x: np.r_[x], lambda x: np.mean([x, x], 0)],
 )
 def test_numpy_gets_no_tensor_whose_gradient_it_would_drop(convert):
     x = Tensor([1.0, 2.0], requires_grad=True)

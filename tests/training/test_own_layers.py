@@ -112,6 +112,8 @@ def test_mistakes_are_named(run):
     logits = model_with()(IDS)
     with pytest.raises(RuntimeError, match="nothing collected the auxiliary loss 'penalty'"):
         logits.sum().backward()
+    with pytest.raises(RuntimeError, match=r"nn\.collect\(\)"):
+        model_with().loss(IDS, IDS).backward()
     with pytest.raises(ValueError, match=r"one number.*mean\(\)"):
         log_value("load", Tensor([1.0, 2.0]))
     with pytest.raises(TypeError, match="a name and then a Tensor"):

@@ -160,6 +160,6 @@ def test_the_advice_tells_a_short_run_from_one_that_overfitted(cli, tmp_path):
     (tmp_path / "noise.txt").write_text(noise)
     short = cli("train", "corpus.txt", *tiny.FLAGS, "--steps=3", "--out=short").out
     assert "did not overfit. Use short." in short and "More time" in short
-    long = cli("train", "noise.txt", *tiny.FLAGS, "--steps=300", "--eval-every=50", "--lr=0.02", "--out=long").out
+    long = cli("train", "noise.txt", *tiny.FLAGS, "--steps=600", "--eval-every=50", "--lr=0.01", "--out=long").out
     assert re.search(r"overfitted.*Use long.best.*More text.*sample long.best", long, re.DOTALL)
     assert "No text was held out" in cli("train", "noise.txt", *tiny.FLAGS, "--steps=1", "--set=data.held_out=0").out

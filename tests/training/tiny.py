@@ -40,7 +40,7 @@ def weights(folder):
 
 
 def assert_identical(first, second):
-    assert metrics(first) == metrics(second)
+    np.testing.assert_equal(metrics(first), metrics(second))
     np.testing.assert_equal(weights(first), weights(second))
 
 

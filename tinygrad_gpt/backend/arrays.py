@@ -134,7 +134,9 @@ def erf(array: Array) -> Array:
         return array.erf()
     if _on_gpu(array):
         return importlib.import_module("cupyx.scipy.special").erf(array)
-    return np.fromiter(map(math.erf, np.ravel(array).astype(float).data), float).reshape(np.shape(array))  # numpy lacks it
+    return np.fromiter(map(math.erf, np.ravel(array).astype(float).data), float).reshape(
+        np.shape(array)
+    )  # numpy lacks it
 
 
 def scatter_add(target: Array, index: Any, values: Array) -> None:

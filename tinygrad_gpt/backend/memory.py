@@ -70,7 +70,9 @@ def borrow(array: Array) -> Array:
 def is_lent(array: Array) -> bool:
     if (views := loans.get(memory := id(owner(array)))) is None:
         return False
-    if BORROWED in views and owner(array).base is None and sys.getrefcount(owner(array)) <= 2:  # the view, and the argument
+    if (
+        BORROWED in views and owner(array).base is None and sys.getrefcount(owner(array)) <= 2
+    ):  # the view, and the argument
         del views[BORROWED]
     if not views:
         loans.pop(memory, None)

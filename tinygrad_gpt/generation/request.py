@@ -12,7 +12,7 @@ from tinygrad_gpt.generation.cache_safety import Watch, is_plain, own_code_in, w
 from tinygrad_gpt.generation.loop import Decoder, Generation, Row, decode
 from tinygrad_gpt.generation.sampling import LogitsRule, Sampler, check_count
 from tinygrad_gpt.nn import KVCache, Module
-from tinygrad_gpt.nn.ids import as_ids
+from tinygrad_gpt.nn.functional.layers import as_ids
 from tinygrad_gpt.tensor import Tensor
 from tinygrad_gpt.text import TextStream, Tokenizer
 from tinygrad_gpt.text.streaming import stop_strings

@@ -99,14 +99,15 @@ class Step:
             return Tensor.wrap(self.logits)
         logits: Tensor = self.captured()
         recordings = self.captured.recordings.last
-        if recordings and len(recordings) == 1 and not recordings[0].staged:  # so no op ran in Python
+        if recordings and not any(each.staged for each in recordings):  # an op that ran in Python would stage its value
             self.logits = logits._data
             while isinstance(self.logits, Pending):
                 self.logits = self.logits.value  # type: ignore[attr-defined]
         return logits
 
     def replay(self) -> None:
-        self.captured.recordings.last[0].run()
+        for recording in self.captured.recordings.last:
+            recording.run()
 
     def warm_up(self, ids: Sequence[Sequence[int]], active: NDArray[np.bool_]) -> bool:
         """On a card that we never saw, the graph is checked. A step may be repeated: it writes the same keys again."""

@@ -42,7 +42,12 @@ MODULES = {
 }
 # On the CPU, smaller inputs are left to numpy, so that a few lines of arithmetic never wait for a compiler.
 LEAST_SIZES = {"matmul": 128, "add_many": LARGE} | {name: LARGE for name in MODULES if "movement" in MODULES[name]}
-SHORTCUTS = {"call_captured": "capture.calls", "decode": "decoding", "next_token_loss": "head", "bfloat16_is_faster": "cpu"}
+SHORTCUTS = {
+    "call_captured": "capture.calls",
+    "decode": "decoding",
+    "next_token_loss": "head",
+    "bfloat16_is_faster": "cpu",
+}
 ON_SYMBOLS = ("arithmetic", "functions", "reductions")  # the modules whose primitives kernels are generated from
 
 

@@ -39,7 +39,9 @@ class Code(Contents):
     """The names in some of the library's files, and in their classes."""
 
     def __init__(self, files: Collection[str]) -> None:
-        modules = [sys.modules["tinygrad_gpt." + name[:-3].replace("/", ".").removesuffix(".__init__")] for name in files]
+        modules = [
+            sys.modules["tinygrad_gpt." + name[:-3].replace("/", ".").removesuffix(".__init__")] for name in files
+        ]
         members = dict.fromkeys(x for module in modules for x in vars(module).values() if isinstance(x, type | op))
         classes = [x for x in members if isinstance(x, type) and is_library_class(x)]
         self.ops = [x for x in members if isinstance(x, op)]
@@ -62,7 +64,9 @@ class Untouched:
 
     def __init__(self, modules: Sequence[Module], code: Code) -> None:
         attributes = [vars(module).values() for module in modules]
-        lists = [x.values() if isinstance(x, dict) else x for each in attributes for x in each if isinstance(x, list | dict)]
+        lists = [
+            x.values() if isinstance(x, dict) else x for each in attributes for x in each if isinstance(x, list | dict)
+        ]
         self.code, self.state = code, Contents([*attributes, *lists])
         self.tensors = [x for x in self.state.items if isinstance(x, Tensor)]
         self.arrays = [x._data for x in self.tensors]

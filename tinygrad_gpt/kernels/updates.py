@@ -29,7 +29,9 @@ def _program(device: str, layouts: Any, can_skip: bool, formula: Any, names: Any
     if layouts[0][1] == FLOAT64:  # it is for checking, which had better not use kernels
         return None
     try:
-        row = [x and array_symbol(at, *(x if x[0] or x[1].kind == "i" else ((1,), x[1]))) for at, x in enumerate(layouts)]
+        row = [
+            x and array_symbol(at, *(x if x[0] or x[1].kind == "i" else ((1,), x[1]))) for at, x in enumerate(layouts)
+        ]
         counted = [x.astype(FLOAT64) if x is not None and x.dtype.kind == "i" else x for x in row]
         settings = {name: array_symbol(at, (), FLOAT64) for at, name in enumerate(names, len(row) + 1)}
         skip, stores = array_symbol(len(row), (), BOOL), []

@@ -17,8 +17,9 @@ from tinygrad_gpt.models.quantized import NO_TRAINING, Int8Weight, quantize_int8
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.cache import positions_in, positions_of
 from tinygrad_gpt.nn.functional.attention import Documents
+from tinygrad_gpt.nn.functional.layers import as_ids
+from tinygrad_gpt.nn.functional.losses import IGNORE_INDEX
 from tinygrad_gpt.nn.history import History, kept_in
-from tinygrad_gpt.nn.ids import IGNORE_INDEX, as_ids
 from tinygrad_gpt.tensor import Operand, Tensor, where
 from tinygrad_gpt.tensor.operation import shortcut
 from tinygrad_gpt.text import Tokenizer
@@ -114,11 +115,8 @@ class LanguageModel(nn.Module):
         if mask is not None and (real := Tensor(mask, dtype=bool, device=ids.device)).size == ids.size:
             targets = where(real.reshape(ids.shape), targets, IGNORE_INDEX)
         given = {name: value for name, value in (("mask", mask), ("documents", documents)) if value is not None}
-        if context().collector:
-            return next_token_loss(self, ids, targets, given)
-        with nn.collect() as extras:  # auxiliary losses get their gradients, and leave the value as it is
-            loss: Tensor = next_token_loss(self, ids, targets, given)
-        return sum((extra - extra.detach() for extra in extras.losses), loss)
+        loss: Tensor = next_token_loss(self, ids, targets, given)
+        return loss
 
     def new_cache(self, batch_size: int = 1, capacity: int | None = None) -> nn.KVCache:
         """Room for `capacity` tokens a row: the whole context by default."""
@@ -127,7 +125,9 @@ class LanguageModel(nn.Module):
         return nn.KVCache(layers, batch_size, heads, capacity, head_dim, dtype=self.dtype, device=self.device)
 
     def _as_batch(self, values: Operand, what: str = "token id", ignore: int | None = None) -> Tensor:
-        ids = as_ids(values, self.setting("vocab_size") or 2**63 - 1, self.device, what=what, ignore=ignore)
+        ids = as_ids(
+            values, getattr(self.config, "vocab_size", None) or 2**63 - 1, self.device, what=what, ignore=ignore
+        )
         if ids.ndim not in (1, 2) or not ids.size:
             raise ValueError(f"{what}s must have shape (batch, time) or (time,), and not be empty; got {ids.shape}")
         return ids if ids.ndim == 2 else ids[None]
@@ -162,7 +162,7 @@ class LanguageModel(nn.Module):
             attention_mask = Documents(owners.to(ids.device), attention_mask)
         # Padding may have any position.
         placed = positions.maximum(0) if isinstance(positions, Tensor) else Tensor(positions.clip(0), device=ids.device)
-        with kept_in(cache):
+        with kept_in(cache) if cache or context().history else nullcontext():
             return self.features(ids, placed, attention_mask, cache), real
 
     def _check_history(self, real: Any, documents: Operand | None) -> None:

@@ -6,7 +6,7 @@ from typing import NoReturn
 import numpy as np
 
 from tinygrad_gpt.backend import Array, array_module, product
-from tinygrad_gpt.nn.ids import as_ids
+from tinygrad_gpt.nn.functional.layers import as_ids
 from tinygrad_gpt.nn.layers import Embedding, Linear
 from tinygrad_gpt.nn.module import Module
 from tinygrad_gpt.nn.parameter import Buffer

@@ -91,7 +91,9 @@ def _intercepted(values: Sequence[Any], change: Callable[[Gradients], Gradients]
 @waiting
 def intercept(*values: Array, change: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Rule:
     def backward(grads: Sequence[Array], *_: Any) -> list[Array]:
-        return [grad.detach().copy()._data for grad in change([Tensor(grad) for grad in grads])]  # a hook may keep either
+        return [
+            grad.detach().copy()._data for grad in change([Tensor(grad) for grad in grads])
+        ]  # a hook may keep either
 
     return tuple(x.copy() for x in values), VJP(backward)
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from tinygrad_gpt.backend import DType
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn import init
-from tinygrad_gpt.nn.functional.layers import check_probability
+from tinygrad_gpt.nn.functional.layers import as_ids, check_probability
 from tinygrad_gpt.nn.functional.norms import RMS_EPS
 from tinygrad_gpt.nn.functional.positions import Rotation, position_angles
-from tinygrad_gpt.nn.ids import as_ids
 from tinygrad_gpt.nn.module import Module
 from tinygrad_gpt.tensor import Operand, Tensor, where
 from tinygrad_gpt.tensor.spellings import as_shape

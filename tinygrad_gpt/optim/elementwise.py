@@ -60,7 +60,9 @@ def update_weights(
         settings = dict(zip(names, to_numpy(values).tolist(), strict=True)) | dict(flags)
         for row in rows:
             counted = [int(x) if x is not None and x.dtype.kind == "i" else x for x in row]
-            for array, new in watched(getattr(formula, "__name__", "update"), "definition", changes)(formula, *counted, **settings):
+            for array, new in watched(getattr(formula, "__name__", "update"), "definition", changes)(
+                formula, *counted, **settings
+            ):
                 array[...] = new
 
 

@@ -26,12 +26,12 @@ from tinygrad_gpt.tensor.ops.rearranging import (
     chunk, diag, diagonal, flatten, flip, meshgrid, moveaxis, repeat_interleave, roll, squeeze, tile, tril, triu,
     unflatten, unsqueeze,
 )
-from tinygrad_gpt.tensor.ops.reductions import matmul, mean_of as mean
+from tinygrad_gpt.tensor.ops.reductions import argmax, argmin, matmul, mean_of as mean
 from tinygrad_gpt.tensor.ops.selecting import (
     argsort, gather, index_add, index_select, masked_fill, masked_select, multinomial, nonzero, one_hot, scatter,
     scatter_add, sort, topk,
 )
-from tinygrad_gpt.tensor.ops.statistics import argmax, argmin, logsumexp, median, norm, normalize, prod, std, var
+from tinygrad_gpt.tensor.ops.statistics import logsumexp, median, norm, normalize, prod, std, var
 from tinygrad_gpt.tensor.ops.views import (
     broadcast as broadcast_to, concatenate, reshaped as reshape, split, stack, swapped as swapaxes, transpose,
 )

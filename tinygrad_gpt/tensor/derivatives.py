@@ -16,7 +16,7 @@ from tinygrad_gpt.backend import is_float, wide_dtype, widened
 from tinygrad_gpt.backend.context import context, switched
 from tinygrad_gpt.backend.trees import tree_map
 from tinygrad_gpt.tensor import mistakes
-from tinygrad_gpt.tensor.graph import hooked
+from tinygrad_gpt.tensor.graph import check_gradient, hooked
 from tinygrad_gpt.tensor.operation import VJP, op
 from tinygrad_gpt.tensor.ops.constructors import as_tensors, ones_like, zeros_like
 from tinygrad_gpt.tensor.tensor import Node, Tensor, now
@@ -218,7 +218,9 @@ def _backward(entry: Entry, upstream: Sequence[Tensor], needed: Sequence[bool]) 
 def _check_same(values: Sequence[Any], outputs: Sequence[Tensor]) -> None:
     """An op that draws random numbers, or keeps state, would now give the gradient of another value."""
     for value, y in zip(values, outputs, strict=True):
-        again, first = (widened(np.asarray(x.detach() if isinstance(x, Tensor) else x)).astype(np.float64) for x in (value, y))
+        again, first = (
+            widened(np.asarray(x.detach() if isinstance(x, Tensor) else x)).astype(np.float64) for x in (value, y)
+        )
         slack = (1e-2 if y.itemsize == 2 else 1e-4) * np.abs(first[np.isfinite(first)]).max(initial=0)
         if not np.allclose(again, first, 0, slack, equal_nan=True):
             raise ValueError("it gave another value when it ran again")
@@ -228,7 +230,7 @@ def _fit(part: Any, x: Tensor, name: str) -> Tensor:
     """Give a gradient the shape and the dtype of its value. What broadcasting copied, this sums."""
     grad = as_tensors(part, x)[0]
     if grad.shape != x.shape:
-        mistakes.check_gradient(name, grad._data, x.shape)
+        check_gradient(name, grad._data, x.shape)
         added = grad.ndim - x.ndim
         axes = (*range(added), *(added + axis for axis, size in enumerate(x.shape) if size == 1))
         grad = grad.to(wide_dtype(grad.dtype)).sum(axes).reshape(x.shape)

@@ -11,7 +11,7 @@ from tinygrad_gpt.backend.context import context, no_grad
 from tinygrad_gpt.backend.profiling import watched
 from tinygrad_gpt.tensor import mistakes
 from tinygrad_gpt.tensor.operation import routine
-from tinygrad_gpt.tensor.pending import finish_nodes
+from tinygrad_gpt.tensor.pending import finish_nodes, unfinished
 from tinygrad_gpt.tensor.tensor import Node, Operand, Tensor, like
 
 
@@ -68,7 +68,7 @@ def receive(node: Node, grad: Array, sender: str, is_new: bool = False) -> None:
     A node owns the arrays that were made for it. Any other may be shared, as `a + b` hands one array to both sides.
     """
     if not hasattr(grad, "strides") or grad.shape != node.shape or grad.dtype != node.dtype or not node.shape:
-        mistakes.check_gradient(sender, grad, node.shape)
+        check_gradient(sender, grad, node.shape)
         if grad.shape != node.shape or grad.dtype != node.dtype or isinstance(grad, np.generic):
             grad, is_new = fit_gradient(grad, shape=node.shape, dtype=node.dtype), True
     if node.grad is not None:
@@ -76,6 +76,13 @@ def receive(node: Node, grad: Array, sender: str, is_new: bool = False) -> None:
     elif not node.op and not is_new:  # a leaf keeps it
         grad, is_new = copy_gradient(grad), True
     node.grad, node.owns_grad = grad, is_new
+
+
+def check_gradient(sender: str, grad: Array, shape: Shape) -> None:
+    """It may be larger than its value only by broadcasting."""
+    added = len(grad.shape) - len(shape) if hasattr(grad, "strides") else -1
+    if added < 0 or any([size not in (1, got) for size, got in zip(shape, grad.shape[added:], strict=True)]):
+        raise mistakes.bad_gradient(sender, grad, shape)
 
 
 def free(node: Node) -> None:
@@ -87,7 +94,8 @@ def free(node: Node) -> None:
 
 def nodes_below(root: Node, since: int = -1) -> list[Node]:
     """All checks happen here, so a refused backward leaves the gradients as they were."""
-    finish_nodes()
+    if unfinished:
+        finish_nodes()
     nodes, seen = [root], {root}
     for node in nodes:  # the list grows as it is read
         if node.op:

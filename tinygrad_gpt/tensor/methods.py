@@ -18,7 +18,7 @@ from tinygrad_gpt.tensor.ops import (
     statistics,
     views,
 )
-from tinygrad_gpt.tensor.tensor import Operand, Tensor, extend_tensor
+from tinygrad_gpt.tensor.tensor import Tensor, extend_tensor
 from tinygrad_gpt.tensor.writing import in_place
 
 
@@ -27,9 +27,8 @@ def operators(primitive: op) -> tuple[Callable[..., Tensor], Callable[..., Tenso
     return primitive.method(), primitive.reflected(), in_place(primitive)
 
 
-def named(how: str) -> Callable[[Any, Operand], Tensor]:
-    primitive = arithmetic.bitwise if how in arithmetic.BITWISE else arithmetic.compare
-    return lambda self, other: primitive(self, other, how=how)
+def named(how: str) -> Callable[..., Any]:
+    return (arithmetic.bitwise if how in arithmetic.BITWISE else arithmetic.compare).method(how=how)
 
 
 @extend_tensor
@@ -46,19 +45,18 @@ class Methods:
     __mod__, __rmod__, __imod__ = operators(functions.remainder)
     __pow__, __rpow__, __ipow__ = operators(arithmetic.power)
     __matmul__, __rmatmul__, __imatmul__ = operators(reductions.matmul)
-    __neg__, __abs__, __invert__ = arithmetic.negative.method(), arithmetic.absolute.method(), arithmetic.invert.method()
+    __neg__, __abs__, __invert__ = (
+        arithmetic.negative.method(),
+        arithmetic.absolute.method(),
+        arithmetic.invert.method(),
+    )
+    __eq__, __ne__ = named("equal"), named("not_equal")
     __lt__, __le__ = named("less"), named("less_equal")
     __gt__, __ge__ = named("greater"), named("greater_equal")
     __and__ = __rand__ = named("bitwise_and")
     __or__ = __ror__ = named("bitwise_or")
     __xor__ = __rxor__ = named("bitwise_xor")
     __iand__, __ior__, __ixor__ = in_place(__and__), in_place(__or__), in_place(__xor__)
-
-    def __eq__(self, other: Operand) -> Any:
-        return arithmetic.compare(self, other, how="equal")
-
-    def __ne__(self, other: Operand) -> Any:
-        return arithmetic.compare(self, other, how="not_equal")
 
     def __pos__(self: Any) -> Tensor:
         return self  # type: ignore[no-any-return]
@@ -71,7 +69,12 @@ class Methods:
 
     abs, sign, sqrt = arithmetic.absolute.method(), functions.sign.method(), functions.sqrt.method()
     exp, exp2, expm1 = functions.exp.method(), functions.exp2.method(), functions.expm1.method()
-    log, log2, log10, log1p = functions.log.method(), functions.log2.method(), functions.log10.method(), functions.log1p.method()
+    log, log2, log10, log1p = (
+        functions.log.method(),
+        functions.log2.method(),
+        functions.log10.method(),
+        functions.log1p.method(),
+    )
     sigmoid, erf = functions.sigmoid.method(), functions.erf.method()
     sin, cos, tan = functions.sin.method(), functions.cos.method(), functions.tan.method()
     sinh, cosh, tanh = functions.sinh.method(), functions.cosh.method(), functions.tanh.method()
@@ -89,8 +92,8 @@ class Methods:
     # Along axes
 
     sum, mean, var, std = reductions.sum_of, reductions.mean_of, statistics.var, statistics.std
-    max, min, argmax, argmin = statistics.max, statistics.min, statistics.argmax, statistics.argmin
-    any, all, prod, median = statistics.any, statistics.all, statistics.prod, statistics.median
+    max, min, argmax, argmin = reductions.max, reductions.min, reductions.argmax, reductions.argmin
+    any, all, prod, median = reductions.any, reductions.all, statistics.prod, statistics.median
     logsumexp, norm, normalize = statistics.logsumexp, statistics.norm, statistics.normalize
     cumsum, cumprod = cumulative.cumsum, cumulative.cumprod
     cummax, logcumsumexp = cumulative.cummax, cumulative.logcumsumexp
@@ -108,8 +111,18 @@ class Methods:
 
     reshape, broadcast_to = views.reshaped, views.broadcast
     transpose, swapaxes, moveaxis = views.transpose, views.swapped, rearranging.moveaxis
-    squeeze, unsqueeze, flatten, unflatten = rearranging.squeeze, rearranging.unsqueeze, rearranging.flatten, rearranging.unflatten
-    split, chunk, tile, repeat_interleave = views.split, rearranging.chunk, rearranging.tile, rearranging.repeat_interleave
+    squeeze, unsqueeze, flatten, unflatten = (
+        rearranging.squeeze,
+        rearranging.unsqueeze,
+        rearranging.flatten,
+        rearranging.unflatten,
+    )
+    split, chunk, tile, repeat_interleave = (
+        views.split,
+        rearranging.chunk,
+        rearranging.tile,
+        rearranging.repeat_interleave,
+    )
     flip, roll, pad = rearranging.flip, rearranging.roll, padding.pad
     tril, triu, diagonal, diag = rearranging.tril, rearranging.triu, rearranging.diagonal, rearranging.diag
 

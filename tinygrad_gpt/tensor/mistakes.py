@@ -34,12 +34,12 @@ def cannot_run_on_tensors(op: str, error: Exception) -> Exception:
 
 
 def too_few_rules(op: str, inputs: int, rules: int) -> Exception:
-    return TypeError(f"'{op}' took {inputs} inputs but returned {rules} backward functions; return one, or None, for each")
+    return TypeError(
+        f"'{op}' took {inputs} inputs but returned {rules} backward functions; return one, or None, for each"
+    )
 
 
-def check_gradient(op: str, grad: Any, shape: Shape) -> None:
+def bad_gradient(op: str, grad: Any, shape: Shape) -> Exception:
     if not hasattr(grad, "strides"):
-        raise TypeError(f"the backward of '{op}' returned {grad!r}; it must return an array")
-    added = len(grad.shape) - len(shape)
-    if added < 0 or any(size not in (1, got) for size, got in zip(shape, grad.shape[added:], strict=True)):
-        raise ValueError(f"the backward of '{op}' gave shape {grad.shape} for an input of shape {shape}")
+        return TypeError(f"the backward of '{op}' returned {grad!r}; it must return an array")
+    return ValueError(f"the backward of '{op}' gave shape {grad.shape} for an input of shape {shape}")

@@ -165,7 +165,7 @@ class NumpyProtocols:
         if targets := inputs[:1] if method == "at" else options.get("out"):  # as in `weight.data -= lr * weight.grad`
             if any(isinstance(x, Tensor) for x in targets) or _needs_gradient(inputs):
                 raise _refusal(name)
-            return getattr(ufunc, method)(*as_arrays(inputs), **as_arrays(options))
+            return getattr(ufunc, method)(*as_arrays(inputs), **options)
         if method != "__call__" or options or name not in UFUNCS:
             return _on_copies(getattr(ufunc, method), name, inputs, options)
         if (

@@ -12,7 +12,7 @@ from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.backend.memory import is_lent, loans
 from tinygrad_gpt.backend.trees import tree_map
 from tinygrad_gpt.tensor.pending import unfinished
-from tinygrad_gpt.tensor.spellings import KEYWORDS, Size, translated
+from tinygrad_gpt.tensor.spellings import Size, translated
 from tinygrad_gpt.tensor.tensor import Tensor, Version
 
 
@@ -29,7 +29,7 @@ class Compared(Version):
 
 def prepared(op: Any, inputs: Sequence[Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any], str]:
     """The inputs and options as the op is to get them, and their device."""
-    if op.is_built_in and not op.on_arrays and not KEYWORDS.keys().isdisjoint(options):
+    if not op.respelled.isdisjoint(options):
         options = translated(op.definition, options)
     is_formula = not (op.on_arrays or op.is_built_in or any(op.kernels.values()))  # a user's, which may take anything
     if any(isinstance(value, Tensor) for value in options.values()):
@@ -42,7 +42,9 @@ def prepared(op: Any, inputs: Sequence[Any], options: dict[str, Any]) -> tuple[A
                 raise TypeError(f"option '{name}' of '{op.name}' got a Tensor; {remedy}")
 
     tensors = [x for x in inputs if isinstance(x, Tensor)]
-    devices = list(dict.fromkeys([x.device for x in tensors])) or [next(map(device_of, filter(is_array, inputs)), "cpu")]
+    devices = list(dict.fromkeys([x.device for x in tensors])) or [
+        next(map(device_of, filter(is_array, inputs)), "cpu")
+    ]
     if len(devices) > 1:
         raise DeviceError(f"'{op.name}' got tensors on both {' and '.join(devices)}; move one with .to()")
     has_graph = context().grad_enabled and any([x.node for x in tensors])
@@ -102,7 +104,9 @@ def checked_result(name: str, inputs: Sequence[Any], result: Any) -> tuple[Any, 
 
     def own(value: Any) -> Any:
         if isinstance(value, Tensor):
-            raise TypeError("an @op or a kernel works on arrays, but this one returned a Tensor; use @fused for Tensors")
+            raise TypeError(
+                "an @op or a kernel works on arrays, but this one returned a Tensor; use @fused for Tensors"
+            )
         return value.copy() if is_array(value) and any(owner(value) is owner(x._data) for x in tensors) else value
 
     return (tree_map(own, result[0]), *result[1:])

@@ -11,15 +11,14 @@ from tinygrad_gpt.backend import Array, Shape, device_module, is_array, is_float
 from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.backend.memory import loans
 from tinygrad_gpt.backend.profiling import watched
-from tinygrad_gpt.backend.trees import tree_map
 from tinygrad_gpt.tensor import mistakes, operands
 from tinygrad_gpt.tensor.pending import Pending, computed, unfinished
-from tinygrad_gpt.tensor.spellings import KEYWORDS
+from tinygrad_gpt.tensor.spellings import respelled_for
 from tinygrad_gpt.tensor.tensor import Backward, Node, Sources, Tensor
 
 Rule = tuple[Any, ...]  # what a definition returns: its value, then its backward functions
 Function = TypeVar("Function", bound=Callable[..., Any])
-PLAIN = {int, float, bool, str, tuple, type(None), type(np.dtype("f4")), type(np.dtype("f8"))}  # as an op's options
+PLAIN = {float, int, bool, str, type(None)}
 
 
 def fast_half(operation: Any, inputs: Sequence[Any], options: dict[str, Any], device: str | None) -> Any:
@@ -49,11 +48,12 @@ class op:
         functools.update_wrapper(self, definition, updated=())
         self.definition, self.is_built_in = definition, is_ours(definition)
         self.name: str = getattr(definition, "__name__", "op")
+        self.respelled = respelled_for(definition) if self.is_built_in and not self.on_arrays else set()
         self.kernels: dict[str, list[Kernel]] = {"cpu": [], "cuda": []}
 
     def __call__(self, *inputs: Any, **options: Any) -> Tensor:
         state, device = context(), "cpu"
-        if loans or not _are_plain(inputs, options):
+        if loans or not _are_plain(inputs) or (options and not self.takes_as_they_are(options)):
             inputs, options, device = operands.prepared(self, inputs, options)
         output: Tensor
         if state.tape:
@@ -62,6 +62,12 @@ class op:
             definition = watched(self.name, "definition", self.definition) if state.watchers else self.definition
             output = self.run(definition, inputs, options)
         return output
+
+    def takes_as_they_are(self, options: dict[str, Any]) -> bool:
+        for name, value in options.items():
+            if isinstance(value, Tensor) or name in self.respelled:
+                return False
+        return True
 
     def run(self, definition: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
         """Unwrap the Tensors, run the definition on their arrays, and record the result."""
@@ -90,11 +96,11 @@ class op:
         """Decorates the op's rule written with ops, for `grad`, where the definition cannot run on Tensors."""
         self.tensor_rule = rule
 
-    def method(self) -> Callable[..., Tensor]:
+    def method(self, **options: Any) -> Callable[..., Tensor]:
         """For a Tensor's table of methods."""
 
         def method(*inputs: Any) -> Tensor:
-            return self(*inputs)
+            return self(*inputs, **options)
 
         method.__name__, method.__doc__ = self.name, self.__doc__
         return method
@@ -242,27 +248,25 @@ def _wrapped(value: Any, inputs: Sequence[Any]) -> Tensor:
     return output
 
 
-def _are_plain(inputs: Sequence[Any], options: dict[str, Any]) -> bool:
+def _are_plain(inputs: Sequence[Any]) -> bool:
     """The usual case: Tensors on the CPU and Python's numbers, which an op takes as they are."""
     for x in inputs:
         if isinstance(x, Tensor):
             if x._data.device != "cpu" or x.version.is_gradient:
                 return False
-        elif type(x) is not float and type(x) is not int and x is not None:
+        elif type(x) not in PLAIN:
             return False
-    return not options or (KEYWORDS.keys().isdisjoint(options) and PLAIN.issuperset(map(type, options.values())))
+    return True
 
 
-def as_arrays(tree: Any, to_write: bool = False) -> Any:
-    """With an array that holds its values in the place of each Tensor, and of all that is pending."""
-
-    def unwrapped(x: Any) -> Any:
-        if isinstance(x, Tensor):
-            x._data = computed(x._data, to_write=to_write)
-            return x._data
-        return computed(x, to_write=to_write) if isinstance(x, Pending) or (unfinished and is_array(x)) else x
-
-    return tree_map(unwrapped, tree)
+def as_arrays(x: Any, to_write: bool = False) -> Any:
+    """With an array that holds its values in the place of each Tensor, and of all that is pending. Also in lists."""
+    if isinstance(x, Tensor):
+        x._data = as_arrays(x._data, to_write)
+        return x._data
+    if isinstance(x, list | tuple):
+        return getattr(x, "_make", type(x))([as_arrays(item, to_write) for item in x])
+    return computed(x, to_write=to_write) if isinstance(x, Pending) or (unfinished and is_array(x)) else x
 
 
 def is_ours(function: Any) -> bool:

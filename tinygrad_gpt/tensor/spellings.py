@@ -36,6 +36,11 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
 
+def respelled_for(function: Callable[..., Any]) -> set[str]:
+    """The keywords that `translated` may change."""
+    return KEYWORDS.keys() - _parameters(function)
+
+
 def takes_dim(function: Function) -> Function:
     """Let it take `dim=` for `axis=`, and the other keywords above."""
     theirs = frozenset(KEYWORDS)

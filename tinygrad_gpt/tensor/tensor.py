@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tinygrad_gpt.backend import Array, DType, Shape, array_module, as_dtype, device_of, is_array, is_float, to_numpy
 from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.tensor import display, mistakes
-from tinygrad_gpt.tensor.pending import Pending, computed, finish_nodes
+from tinygrad_gpt.tensor.pending import Pending, computed, finish_nodes, unfinished
 from tinygrad_gpt.tensor.spellings import Size, size_of
 
 if TYPE_CHECKING:
@@ -276,10 +276,14 @@ def _as_array(data: Any, dtype: DType | None) -> Array:
     return array.astype(as_dtype(dtype), copy=False)
 
 
-def _on_host(x: Tensor) -> NDArray[Any]:
+def glimpse(x: Tensor) -> Array:
     """The values, to be read at once and not kept."""
+    return computed(x._data, briefly=True) if unfinished or isinstance(x._data, Pending) else x._data
+
+
+def _on_host(x: Tensor) -> NDArray[Any]:
     _check_may_leave_graph(x)
-    return to_numpy(computed(x._data, briefly=True))
+    return to_numpy(glimpse(x))
 
 
 def _check_may_leave_graph(x: Tensor) -> None:

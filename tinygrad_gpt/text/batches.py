@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_gpt.nn.ids import IGNORE_INDEX
+from tinygrad_gpt.nn.functional.losses import IGNORE_INDEX
 from tinygrad_gpt.text.token_files import Corpus, Tokens
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad_gpt import nn
 from tinygrad_gpt.models import LanguageModel
 from tinygrad_gpt.models.config import setting
-from tinygrad_gpt.nn.ids import IGNORE_INDEX
+from tinygrad_gpt.nn.functional.losses import IGNORE_INDEX
 from tinygrad_gpt.tensor import Tensor, no_grad
 from tinygrad_gpt.text import ByteTokenizer, Tokenizer
 from tinygrad_gpt.text.batches import Dataset, Span, count_targets

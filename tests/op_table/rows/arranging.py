@@ -194,7 +194,11 @@ ROWS = [
         along_axis,
         variant="flatten",
     ),
-    formula("meshgrid", "broadcast_to", lambda d: ([d.array(d.few()) for _ in range(d.few())], {"indexing": d.choice("xy", "ij")})),
+    formula(
+        "meshgrid",
+        "broadcast_to",
+        lambda d: ([d.array(d.few()) for _ in range(d.few())], {"indexing": d.choice("xy", "ij")}),
+    ),
     formula("outer", "reshape", lambda d: ([d.array(d.size()), d.array(d.few(), d.few())], {})),
     Row(
         "reshape",

@@ -166,13 +166,26 @@ class Call:
     perform = staticmethod(perform)
 
     def defer(
-        self, function: Any, operands: Sequence[Any], options: dict[str, Any], writes: bool, floats_vary: bool, name: str
+        self,
+        function: Any,
+        operands: Sequence[Any],
+        options: dict[str, Any],
+        writes: bool,
+        floats_vary: bool,
+        name: str,
     ) -> Any:
         with self.lock:
             segment = self.segment
-            key = function, context().tf32, segment.describe(operands, floats_vary), segment.describe([*options.items()])
+            key = (
+                function,
+                context().tf32,
+                segment.describe(operands, floats_vary),
+                segment.describe([*options.items()]),
+            )
             if writes:
-                segment.written.update([id(owner(self.current(x) if type(x) is Deferred else x)) for x in leaves(operands)])
+                segment.written.update(
+                    [id(owner(self.current(x) if type(x) is Deferred else x)) for x in leaves(operands)]
+                )
             if (place := self.place.next.get(key)) is not None:
                 outputs = segment.promise(place, self)
             else:
@@ -264,7 +277,9 @@ class Call:
             is_same = first_owner() is owner(x) and first_address == address(x)
             end.changes[position] = 0 if is_same or id(owner(x)) in self.counterparts else 2
         end.seen = {}
-        return [position for position, count in end.changes.items() if count > 1 and is_array(self.segment.values[position])]
+        return [
+            position for position, count in end.changes.items() if count > 1 and is_array(self.segment.values[position])
+        ]
 
     def _record(self, end: End, alive: dict[int, Deferred], varying: Sequence[int]) -> Recording | None:
         on_gpu, memory = any(place.on_gpu for place in self.segment.places), self.memory

@@ -82,7 +82,11 @@ class Recording:
     def other_inputs(self, segment: Segment) -> list[int]:
         """The positions at which this segment has another array than the one that is recorded."""
         values = segment.values
-        return [at for at, x in self.resident.items() if values[at] is not x and (callable(x) or not is_same_memory(values[at], x))]
+        return [
+            at
+            for at, x in self.resident.items()
+            if values[at] is not x and (callable(x) or not is_same_memory(values[at], x))
+        ]
 
     def _stage(self, segment: Segment) -> None:
         self.numbers[:] = [segment.values[position] for position in segment.numbers]

@@ -159,7 +159,11 @@ class Backward:
                     part = part.sum(-1, keepdims=True)
                 part = part.astype(wide_dtype(value.dtype)).labelled(value.dtype)
                 grads[operand] = grads[operand] + part if operand in grads else part
-        return {position: grad for position, grad in grads.items() if symbols[position].op == "array" or position in self.stored}
+        return {
+            position: grad
+            for position, grad in grads.items()
+            if symbols[position].op == "array" or position in self.stored
+        }
 
     def _plan(self, strides: Shape, so_far: Sequence[Shape | None]) -> tuple[Program | None, list[Any]]:
         """The program, and for each input how it gets its gradient and what array that takes."""

@@ -8,10 +8,11 @@ import numpy as np
 
 from tinygrad_gpt.backend import is_float, wide_dtype
 from tinygrad_gpt.nn.functional.activations import log_softmax
-from tinygrad_gpt.nn.functional.layers import linear
-from tinygrad_gpt.nn.ids import IGNORE_INDEX, as_ids
+from tinygrad_gpt.nn.functional.layers import as_ids, linear
 from tinygrad_gpt.tensor import Operand, Tensor, arange, fused, where
 from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
+
+IGNORE_INDEX = -100
 
 
 def cross_entropy(
@@ -78,7 +79,7 @@ def _classes_last(scores: Tensor, target: Operand, axis: int | None) -> Tensor:
 
 def _shape_of(target: Operand) -> Any:
     with contextlib.suppress(ValueError):  # rows that differ in length are reported with the ids
-        return np.shape(target)
+        return target.shape if isinstance(target, Tensor) else np.shape(target)
 
 
 @fused
@@ -109,9 +110,9 @@ def _over_real_targets(losses: Tensor, ids: Tensor, weight: Tensor | None, ignor
 
 @fused
 def softmax_cross_entropy(logits: Tensor, ids: Tensor, *, ignore_index: int, reduction: str) -> Tensor:
-    real = ids.flatten() != ignore_index
+    real = (flat := ids.reshape(-1)) != ignore_index
     log_probs = log_softmax(logits.reshape(ids.size, logits.shape[-1]).to(wide_dtype(logits.dtype)))
-    picked = log_probs[arange(ids.size, device=ids.device), where(real, ids.flatten(), 0)]
+    picked = log_probs[arange(ids.size, device=ids.device), where(real, flat, 0)]
     return reduced(where(real, -picked, 0).reshape(ids.shape), reduction, real.sum().clip(min=1))
 
 
@@ -141,7 +142,9 @@ def _as_targets(target: Operand, logits_shape: tuple[int, ...], device: str, ign
 
 
 def _is_soft(target: Operand, logits: Tensor) -> bool:
-    return _shape_of(target) == logits.shape and is_float((target if hasattr(target, "dtype") else Tensor(target)).dtype)
+    return _shape_of(target) == logits.shape and is_float(
+        (target if hasattr(target, "dtype") else Tensor(target)).dtype
+    )
 
 
 def _class_weights(weight: Operand | None, scores: Tensor) -> Tensor | None:
@@ -163,6 +166,4 @@ def reduced(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tens
         return losses
     if reduction == "sum" or not losses.size:
         return losses.sum()
-    return (
-        losses.mean() if count is None else (losses.to(wide_dtype(losses.dtype)).sum() / count).to(losses.dtype)
-    )
+    return losses.mean() if count is None else (losses.to(wide_dtype(losses.dtype)).sum() / count).to(losses.dtype)

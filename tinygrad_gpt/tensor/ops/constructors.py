@@ -64,7 +64,11 @@ def full(shape: Shape, value: float | Tensor, **options: Unpack[Options]) -> Ten
 
 def _filled(shape: backend.Shape, value: Any, options: Options) -> Tensor:
     dtype = as_dtype(Tensor(value).dtype if (given := options.get("dtype")) is None else given)
-    return _make(Tensor.wrap(filled(shape=shape, dtype=dtype, device=options.get("device") or "cpu", value=value)), dtype, options)
+    return _make(
+        Tensor.wrap(filled(shape=shape, dtype=dtype, device=options.get("device") or "cpu", value=value)),
+        dtype,
+        options,
+    )
 
 
 def zeros(*shape: Shape, **options: Unpack[Options]) -> Tensor:

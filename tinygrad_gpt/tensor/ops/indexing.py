@@ -13,8 +13,7 @@ from tinygrad_gpt.backend import Array, array_module, bad_ids, device_module, is
 from tinygrad_gpt.tensor.operation import VJP, Rule, op, routine
 from tinygrad_gpt.tensor.ops.constructors import zeros_like
 from tinygrad_gpt.tensor.ops.views import view
-from tinygrad_gpt.tensor.pending import computed
-from tinygrad_gpt.tensor.tensor import Tensor
+from tinygrad_gpt.tensor.tensor import Tensor, glimpse
 
 ARRAY = "array"
 At = tuple[Any, ...]
@@ -150,14 +149,14 @@ def _axes_covered(part: Any) -> int:
 
 def true_places(mask: Tensor) -> tuple[Tensor, ...]:
     """For each axis, the indices at which the mask is True."""
-    flags = computed(mask._data, briefly=True)
+    flags = glimpse(mask)
     return tuple(map(Tensor.wrap, array_module(flags).nonzero(flags)))
 
 
 def checked_ids(ids: Tensor, check: bad_ids.Check) -> Tensor:
     """int64 values that are safe to use as addresses. A bad one raises an error: on a GPU, at the next read."""
     if ids.device == "cpu":
-        values = computed(ids._data, briefly=True)
+        values = glimpse(ids)
         if (bad := _out_of_range(values, check)).any():
             raise check.error(int(values[bad][0]))
         return ids

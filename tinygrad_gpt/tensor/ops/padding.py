@@ -57,9 +57,7 @@ def _border(x: Tensor, axis: int, width: int, side: int, mode: Any, value: float
         return x[along(axis, sources[-width:] if side else sources[:width])]
     if mode == "linear_ramp":
         steps = arange(width, dtype="float64", device=x.device).reshape(width, *[1] * (x.ndim - axis - 1))
-        border = value + (steps.flip(0) if side else steps) * (
-            (x[along(axis, [side])].to("float64") - value) / width
-        )
+        border = value + (steps.flip(0) if side else steps) * ((x[along(axis, [side])].to("float64") - value) / width)
         return (border if is_float(x.dtype) else border.floor()).to(x.dtype)
     summary: Tensor = getattr(x, STATISTICS[mode])(axis, keepdims=True)
     return (summary if is_float(x.dtype) else summary.round()).to(x.dtype).broadcast_to(shape)

@@ -163,7 +163,9 @@ def diag(x: Tensor, k: int = 0) -> Tensor:
 def meshgrid(*vectors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     """Each vector, repeated over the grid of all. "ij" keeps their order, and "xy" exchanges the first two axes."""
     if indexing not in ("xy", "ij") and (indexing is not None or len(vectors) > 1):
-        raise ValueError(f"meshgrid needs indexing='xy', as in numpy, or indexing='ij', as in PyTorch; got {indexing!r}")
+        raise ValueError(
+            f"meshgrid needs indexing='xy', as in numpy, or indexing='ij', as in PyTorch; got {indexing!r}"
+        )
     flat = [x.flatten() for x in as_tensors(*vectors)]
     shape = [len(x) for x in flat]
     grids = [x.reshape(len(x), *[1] * (len(flat) - at - 1)).broadcast_to(shape) for at, x in enumerate(flat)]

@@ -4,7 +4,7 @@ An index has no gradient. So each of these finds its index outside the graph, an
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -14,15 +14,10 @@ from tinygrad_gpt.tensor.operation import Rule, op, waiting
 from tinygrad_gpt.tensor.ops.arithmetic import where
 from tinygrad_gpt.tensor.ops.constructors import arange, as_tensors, rand
 from tinygrad_gpt.tensor.ops.indexing import add_at, as_index, true_places
+from tinygrad_gpt.tensor.ops.reductions import Chosen
 from tinygrad_gpt.tensor.ops.views import along, stack
 from tinygrad_gpt.tensor.spellings import takes_dim, two_meanings
 from tinygrad_gpt.tensor.tensor import Operand, Tensor
-
-
-class Chosen(NamedTuple):
-    values: Tensor
-    indices: Tensor
-
 
 # By rank
 

@@ -1,16 +1,15 @@
 """Formulas that sum up an axis, over the primitives of reductions.py."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from tinygrad_gpt.backend import is_float, wide_dtype
 from tinygrad_gpt.tensor.operation import fused
 from tinygrad_gpt.tensor.ops import reductions
-from tinygrad_gpt.tensor.ops.arithmetic import float_dtype, maximum, minimum, where
-from tinygrad_gpt.tensor.ops.reductions import Axis, axes_of
-from tinygrad_gpt.tensor.ops.selecting import Chosen, sort
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype, where
+from tinygrad_gpt.tensor.ops.reductions import Axis, Chosen, axes_of, chosen
+from tinygrad_gpt.tensor.ops.selecting import sort
 from tinygrad_gpt.tensor.ops.views import along, concatenate
 from tinygrad_gpt.tensor.spellings import takes_dim, two_meanings
 from tinygrad_gpt.tensor.tensor import Tensor
@@ -43,49 +42,6 @@ def _root(x: Tensor, degree: float) -> Tensor:
     return where(flat, 0, lifted.sqrt() if degree == 2 else lifted ** (1 / degree))
 
 
-def _chosen(x: Tensor, indices: Tensor, axis: int, keepdims: bool) -> Chosen:
-    values = x.gather(axis, indices) if x.ndim else x.copy()
-    return Chosen(*(part if keepdims or not x.ndim else part.squeeze(axis) for part in (values, indices)))
-
-
-def _extreme(which: str) -> Any:
-    def with_indices(x: Tensor, axis: int, keepdims: bool = False) -> Chosen:
-        return _chosen(x, reductions.query(x, which=f"arg{which}", axis=axis, keepdims=True), axis, keepdims)
-
-    def values(x: Tensor, axis: Axis | Tensor = None, keepdims: bool = False) -> Tensor:
-        """Equal extremes share the gradient. With `dim=` it gives (values, indices), and the first gets it all."""
-        if isinstance(axis, Tensor):
-            return (maximum if which == "max" else minimum)(x, axis)
-        return reductions.extreme(x, which=which, axis=axis, keepdims=keepdims)
-
-    values.__name__ = with_indices.__name__ = which
-    difference = f"{which}(axis=1) gives the values, and {which}(dim=1) gives (values, indices)"
-    return two_meanings(with_indices, difference, lambda axis=None, *_: isinstance(axis, int | np.integer))(values)
-
-
-max, min = _extreme("max"), _extreme("min")
-
-
-@takes_dim
-def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    return reductions.query(x, which="argmax", axis=axis, keepdims=keepdims)
-
-
-@takes_dim
-def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    return reductions.query(x, which="argmin", axis=axis, keepdims=keepdims)
-
-
-@takes_dim
-def any(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    return reductions.query(x, which="any", axis=axes_of(x, axis), keepdims=keepdims)
-
-
-@takes_dim
-def all(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    return reductions.query(x, which="all", axis=axes_of(x, axis), keepdims=keepdims)
-
-
 def _as_last_axis(x: Tensor, axis: Axis, keepdims: bool) -> tuple[Tensor, list[int]]:
     """`x` with these axes joined into its last one, and the shape that reducing them gives."""
     axes = axes_of(x, axis)
@@ -108,7 +64,7 @@ def prod(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
 def _lower_median(x: Tensor, axis: int, keepdims: bool = False) -> Chosen:
     middle = x.argsort(axis).index_select(axis, [(x.shape[axis] - 1) // 2])
     first_nan = x.isnan().argmax(axis, keepdims=True)
-    return _chosen(x, where(x.isnan().any(axis, keepdims=True), first_nan, middle), axis, keepdims)
+    return chosen(x, where(x.isnan().any(axis, keepdims=True), first_nan, middle), axis, keepdims)
 
 
 @two_meanings(_lower_median, "median(axis=1) gives the values, and median(dim=1) (values, indices)", lambda *_: False)
@@ -141,13 +97,17 @@ def norm(x: Tensor, ord: float = 2, axis: Axis = None, keepdims: bool = False) -
     if ord == 0:
         return (x != 0).sum(axis, keepdims).to(float_dtype(x))  # type: ignore[no-any-return]
     if abs(ord) == math.inf and x.size:
-        extreme: Tensor = (max if ord > 0 else min)(abs(x.to(float_dtype(x))), axis=axis, keepdims=keepdims)
+        extreme: Tensor = (reductions.max if ord > 0 else reductions.min)(
+            abs(x.to(float_dtype(x))), axis=axis, keepdims=keepdims
+        )
         return extreme
     wide = x.to("float64")  # the powers of large float32 values overflow
     if ord in (1, 2) or not x.size:
         y = _root((wide * wide).sum(axis, keepdims), 2) if ord == 2 else abs(wide).sum(axis, keepdims)
         return y.to(float_dtype(x))
-    unit = (max if ord > 0 else min)(abs(wide.detach()), axis, keepdims=True)  # so that no power is above 1
+    unit = (reductions.max if ord > 0 else reductions.min)(
+        abs(wide.detach()), axis, keepdims=True
+    )  # so that no power is above 1
     is_plain = (unit != 0) & (unit != math.inf)
     ratios = where(is_plain, abs(wide), 1) / where(is_plain, unit, 1)
     powers = where(ratios == 0, 0, where(ratios == 0, 1, ratios) ** ord)

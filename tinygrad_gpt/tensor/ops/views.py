@@ -87,7 +87,9 @@ def transpose(x: Tensor, *axes: Any, dim0: int | None = None, dim1: int | None =
         return swapped(x, *axes)
     order = as_shape(axes) or tuple(reversed(range(x.ndim)))
     if len(order) != x.ndim:
-        raise ValueError(f"transpose needs two axes to exchange, or a list of all those of shape {x.shape}; got {order}")
+        raise ValueError(
+            f"transpose needs two axes to exchange, or a list of all those of shape {x.shape}; got {order}"
+        )
     return permute(x, axes=order)
 
 

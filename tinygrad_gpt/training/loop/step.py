@@ -70,7 +70,9 @@ class Stepper:
         with tf32(settings.tf32), np.errstate(all="ignore"), noting_slow_paths(self.slow_paths):
             loss, norm, logged = self.learn(step, passes)
         tokens = sum(span.stop - span.start - 1 for span in spans)
-        return Outcome(computed(loss._data), computed(norm._data), self.lr * self.schedules[0].factor(step - 1), tokens, logged)
+        return Outcome(
+            computed(loss._data), computed(norm._data), self.lr * self.schedules[0].factor(step - 1), tokens, logged
+        )
 
     def new_notes(self) -> list[str]:
         """Lines for the user, each given once: why a fast path of the GPU was not taken."""

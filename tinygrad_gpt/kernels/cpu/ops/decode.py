@@ -151,7 +151,9 @@ def _accepts(q: Array, k: Array, v: Array, *others: Any, **_: Any) -> bool:
 
 
 @attend.kernel("cpu", accepts=_accepts, forward_only=True)
-def attend_cached_kernel(q: Array, k: Array, v: Array, *others: Any, scale: float, window: int | None, **_: Any) -> Array:
+def attend_cached_kernel(
+    q: Array, k: Array, v: Array, *others: Any, scale: float, window: int | None, **_: Any
+) -> Array:
     _mask, bias, documents, _seed, cache = others
     y = empty(q.swapaxes(1, 2).shape, q.dtype).swapaxes(1, 2)  # laid out so that joining the heads copies nothing
     _run(q, k, v, cache, scale, y, bias, documents, window)

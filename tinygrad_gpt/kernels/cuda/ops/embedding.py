@@ -27,7 +27,9 @@ _add_sums = Launcher("embedding.cu", "add_sums")
 @checked_kernel(
     note_bad_ids,
     lambda *_, **__: True,
-    examples=lambda _: [((np.array([3, -100, 9, 0]), np.zeros(2, np.int64)), {"number": 2, "check": Check("id", 9, -100)})],
+    examples=lambda _: [
+        ((np.array([3, -100, 9, 0]), np.zeros(2, np.int64)), {"number": 2, "check": Check("id", 9, -100)})
+    ],
 )
 def note_bad_ids_kernel(ids: Array, note: Array, *, number: int, check: Check) -> Array:
     safe, bounds = cupy.empty(ids.shape, np.int64), (check.least, check.limit, check.ignore or 0)
