@@ -58,7 +58,7 @@ def test_a_failure_at_any_point_of_any_save_loses_nothing(run, resume, tmp_path,
 
     def sometimes_full(function):
         def call(*arguments, **options):
-            calls.append((arguments[0], len(arguments)))
+            calls.append((arguments[0] == tmp_path / "a", len(arguments)))
             if len(calls) == failing:
                 raise OSError(errno.ENOSPC, "No space left on device")
             return function(*arguments, **options)
@@ -69,7 +69,7 @@ def test_a_failure_at_any_point_of_any_save_loses_nothing(run, resume, tmp_path,
     for module, name in ((Path, "replace"), (checkpoints, "write_weights"), (run_folder, "append_metrics")):
         monkeypatch.setattr(module, name, sometimes_full(getattr(module, name)))
     whole = run("a", recipe).folder
-    second, third = [index for index, call in enumerate(calls, 1) if call == (whole, 2)][1:]
+    second, third = [index for index, call in enumerate(calls, 1) if call == (True, 2)][1:]
     for failing in range(second, third + 1):
         calls.clear()
         with pytest.raises(OSError, match=r"No space left.*is intact.*--resume"):
