@@ -96,7 +96,8 @@ def test_an_edit_of_the_source_takes_effect(edit, device, copied, request):
     if device == "cuda":
         request.getfixturevalue("card")
     name, old, new = EDITS[edit]
-    assert old in (source := (copied / name).read_text(encoding="utf-8"))
+    source = (copied / name).read_text(encoding="utf-8")
+    assert old in source
     (copied / name).write_text(source.replace(old, new), encoding="utf-8")
     edited = results(copied, device)
     np.testing.assert_allclose(edited, results(copied, TINYGRAD_GPT_REFERENCE="1"), atol=2e-4)
@@ -157,7 +158,7 @@ def test_the_kernels_are_tied_to_the_definitions_as_they_are():
 
 
 def test_the_variable_runs_a_program_on_the_definitions():
-    code = "import sys, tinygrad_gpt as tg; tg.nn.Linear(99, 99)(tg.ones(999, 99)).relu(); print('llvmlite' in sys.modules)"
+    code = "import sys, tinygrad_gpt as tg; tg.ones(999, 99).relu(); print('llvmlite' in sys.modules)"
     assert [run(PACKAGE, code, TINYGRAD_GPT_REFERENCE=value).strip() for value in "10"] == ["False", "True"]
 
 

@@ -12,14 +12,14 @@ from tinygrad_gpt.backend.context import reference
 from tinygrad_gpt.backend.profiling import KernelWarning, profile
 from tinygrad_gpt.tensor import (
     Tensor, arange, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, argmax, argmin, argsort, broadcast_to,
-    capture, ceil, chunk, clip, concatenate, cos, cosh, cummax, cumprod, cumsum, diag, diagonal, einsum, erf, exp, exp2, expm1,
-    eye, flatten, flip, floor, floor_divide, from_dlpack, full, full_like, fused, gather, grad, gradcheck, index_add,
-    index_select, isfinite, isinf, isnan, isneginf, isposinf, lerp, linspace, log, log10, log1p, log2, logaddexp,
-    logcumsumexp, logsumexp, masked_fill, masked_select, matmul, maximum, mean, median, meshgrid, minimum, moveaxis,
-    multinomial, nan_to_num, no_grad, nonzero, norm, normalize, one_hot, ones, ones_like, op, outer, pad, prod, rand,
-    rand_like, randint, randn, randn_like, reciprocal, remainder, repeat_interleave, reshape, roll, rsqrt, scatter,
-    scatter_add, sigmoid, sign, sin, sinh, sort, split, sqrt, square, squeeze, stack, std, swapaxes, tan, tanh, tile,
-    topk, transpose, tril, triu, trunc, unflatten, unsqueeze, var, where, zeros, zeros_like,
+    capture, ceil, chunk, clip, concatenate, cos, cosh, cummax, cumprod, cumsum, diag, diagonal, einsum, erf, exp, exp2,
+    expm1, eye, flatten, flip, floor, floor_divide, from_dlpack, full, full_like, fused, gather, grad, gradcheck,
+    index_add, index_select, isfinite, isinf, isnan, isneginf, isposinf, lerp, linspace, log, log10, log1p, log2,
+    logaddexp, logcumsumexp, logsumexp, masked_fill, masked_select, matmul, maximum, mean, median, meshgrid, minimum,
+    moveaxis, multinomial, nan_to_num, no_grad, nonzero, norm, normalize, one_hot, ones, ones_like, op, outer, pad,
+    prod, rand, rand_like, randint, randn, randn_like, reciprocal, remainder, repeat_interleave, reshape, roll, rsqrt,
+    scatter, scatter_add, sigmoid, sign, sin, sinh, sort, split, sqrt, square, squeeze, stack, std, swapaxes, tan, tanh,
+    tile, topk, transpose, tril, triu, trunc, unflatten, unsqueeze, var, where, zeros, zeros_like,
 )
 from tinygrad_gpt.tensor.pytorch import add_spellings
 

@@ -37,7 +37,7 @@ class _Detector(Watcher):
                 with np.errstate(all="ignore"):  # the error says more than numpy's warning would
                     if node is None:
                         return self.checking(run)(*arguments, **options)
-                    backward = node.backward
+                    backward: Any = node.backward
                     node.backward = self.checking(lambda grad, sources: list(backward(grad, sources)))
                     try:
                         return run(node)

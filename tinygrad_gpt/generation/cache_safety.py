@@ -111,8 +111,8 @@ class Watch:
         hooks = [x.hook for x in handles if x.has_replaced and x.when.endswith("forward")]
         if not all(getattr(hook, "cache_safe", False) for hook in hooks):
             return (
-                "a hook replaces or writes to a value, and might look at earlier tokens. If it treats each token alone, "
-                "set `hook.cache_safe = True` on its function"
+                "a hook replaces or writes to a value, and might look at earlier tokens. If it treats each token "
+                "alone, set `hook.cache_safe = True` on its function"
             )
         return None
 

@@ -73,7 +73,8 @@ class Step:
         self.on_gpu = on_gpu = device_of(ids) != "cpu"
         self.user: Any = lambda: None  # a weak reference to the decoder that has it
         self.logits: Any = None  # where a replay leaves them, once there can be one with no Python
-        owner, state = weakref.ref(model), (ids, positions, self.draws, self.chosen, self.rules)
+        owner: Any = weakref.ref(model)
+        state = (ids, positions, self.draws, self.chosen, self.rules)
 
         @no_grad()
         @evaluating()
@@ -147,8 +148,9 @@ def _step_for(model: Any, cache: KVCache, sampler: Sampler, may_swap: bool) -> S
 class CapturedDecoder(Decoder):
     def __init__(self, plain: Decoder, recorded: Step | None) -> None:
         super().__init__(**vars(plain))
-        self.recorded, self.in_python = recorded, capture(Decoder.step)
-        self.in_python.is_the_librarys, self.ran_at = True, 0
+        self.in_python: Any = capture(Decoder.step)
+        self.in_python.is_the_librarys = True
+        self.recorded, self.ran_at = recorded, 0
         self.ahead: list[list[list[float]]] = []  # steps that the GPU has taken: a token and log-probability a row
         if recorded:
             self.cache, recorded.user = recorded.cache, weakref.ref(self)
@@ -171,7 +173,7 @@ class CapturedDecoder(Decoder):
     def step(self, ids: list[list[int]], continuing: NDArray[np.bool_]) -> Tensor:
         self._warm_up(ids, continuing)
         if not self.recorded:
-            return self.in_python(self, ids, continuing)
+            return self.in_python(self, ids, continuing)  # type: ignore[no-any-return]
         logits = self.recorded(ids, continuing)
         self.recorded.cache.lengths += continuing
         return logits

@@ -55,17 +55,16 @@ class Plan:
     """What is known of one op."""
 
     def __init__(self, operation: op) -> None:
-        self.op, self.definition, name = operation, operation.definition, operation.name
-        is_ours = operation.is_built_in and self.definition is getattr(operation, "__wrapped__", None)
-        self.definition = self.definition if is_ours else None  # one that is patched is simply called
-        self.modules = MODULES.get(name, ()) if operation.is_built_in else ()
-        self.tie = Tie(name) if operation.is_built_in and name in tested()["reads"] else None
+        self.op, name, is_ours = operation, operation.name, operation.is_built_in
+        self.definition = vars(operation)["__wrapped__"] if is_ours else None  # any other is simply called
+        self.modules = MODULES.get(name, ()) if is_ours else ()
+        self.tie = Tie(name) if is_ours and name in tested()["reads"] else None
         is_simple = is_ours and (operation.__module__.endswith(ON_SYMBOLS) or name == "random_bits")
         self.is_fusible = is_simple and type(operation) is op and not self.modules and operation is not transfer
         self.least_size = LEAST_SIZES.get(name, 0) if self.modules else LARGE if self.is_fusible else math.inf
         self.loaded: set[str] = set()
         kinds = {shortcut: _run_shortcut, routine: _run_routine, fused: _run_formula, op: _run_primitive}
-        self.run = next(run for kind, run in kinds.items() if isinstance(operation, kind))
+        self.run: Any = next(run for kind, run in kinds.items() if isinstance(operation, kind))
 
     def kernels(self, device: str) -> list[Kernel]:
         if device not in self.loaded:
@@ -96,9 +95,9 @@ def _run_primitive(plan: Plan, inputs: Sequence[Any], options: dict[str, Any], d
     if kernels and not kernels[0].is_built_in:
         return _run_op(plan, inputs, options, device, plan.kernels(device), False)
     is_fusible = plan.is_fusible and primitive.definition is plan.definition
-    if formula and is_fusible and not formulas.must_run_now(primitive, inputs):
-        if (output := formula.add(primitive, inputs, options)) is not None:
-            return output
+    may_collect = formula and is_fusible and not formulas.must_run_now(primitive, inputs)
+    if may_collect and (output := formula.add(primitive, inputs, options)) is not None:
+        return output
     is_large = False
     for x in inputs:
         is_large = is_large or (isinstance(x, Tensor) and x._data.size >= plan.least_size)

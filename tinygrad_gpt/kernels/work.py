@@ -55,7 +55,7 @@ class Work(NamedTuple):
     def _by_definition(self, arrays: Sequence[Any], options: dict[str, Any]) -> Any:
         if self.op is transfer:
             return upload(arrays[0]), None
-        run = functools.partial(self.op.definition, **options)
+        run: Callable[..., Any] = functools.partial(self.op.definition, **options)
         if context().watchers and getattr(self.op, "is_watched", True):
             run = watched(self.op.name, "definition", run)
         if (recording := this_thread.recording) is None:

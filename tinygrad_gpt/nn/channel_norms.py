@@ -56,7 +56,7 @@ class _BatchNorm(_ChannelNorm):
             momentum = 1 / (batches + 1).to(wide_dtype(float_dtype(x)))
         y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, by_batch, momentum, self.eps)
         if self.training and batches is not None:
-            batches += 1
+            batches += 1  # type: ignore[misc]
         return y
 
     def extra_repr(self) -> str:

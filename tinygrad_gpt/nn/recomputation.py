@@ -118,12 +118,12 @@ def _as_one_formula(function: Callable[[], Any]) -> Any:
 
 
 def _backward(steps: Sequence[_Step], target: _Value, grad: Array, _: Sources) -> Any:
-    last_use = {x: step for step in steps for x in step.inputs if type(x) is _Value}
+    last_use: dict[_Value | None, _Step] = {x: step for step in steps for x in step.inputs if type(x) is _Value}
     values: dict[_Value | None, Tensor] = {}
 
     def run(some: Sequence[_Step]) -> None:
         for step in some:
-            result = step.primitive(*[values[x] if type(x) is _Value else x for x in step.inputs], **step.options)
+            result: Any = step.primitive(*[values[x] if type(x) is _Value else x for x in step.inputs], **step.options)
             values.update(zip(step.values, result if type(result) is tuple else (result,), strict=True))
             for done in [value for value in values if last_use.get(value) is step]:
                 del values[done]
@@ -132,7 +132,9 @@ def _backward(steps: Sequence[_Step], target: _Value, grad: Array, _: Sources) -
     with enable_grad():
         for formula, some in itertools.groupby(steps, lambda step: step.formula):
             (_as_one_formula if formula else operator.call)(functools.partial(run, list(some)))
-    graph.walk(values.pop(target).node, grad, since=since)  # it hands the gradients to the older nodes itself
+    root = values.pop(target).node
+    assert root
+    graph.walk(root, grad, since=since)  # it hands the gradients to the older nodes itself
     return ()
 
 

@@ -69,7 +69,9 @@ def update_weights(
 update_weights.waits = True
 
 
-def changes(formula: Formula, weight: Array, master: Array, grad: Array, *state: Array, **settings: Any) -> list[Any]:
+def changes(
+    formula: Formula, weight: Array, master: Array, grad: Array, /, *state: Array, **settings: Any
+) -> list[Any]:
     """Each array that is to be written, with its new values. A formula gives None for what it leaves alone."""
     exact = weight if master is None else caught_up(master, weight)
     new_weight, *new_state = formula(exact, widened(grad), *state, **settings)

@@ -1,4 +1,4 @@
-"""`capture`, as it is defined: it calls the function. The fast half makes that call faster, and changes nothing else."""
+"""`capture`, as it is defined: it calls the function. The fast half only makes that call faster."""
 
 import functools
 import types

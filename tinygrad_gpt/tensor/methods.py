@@ -27,7 +27,7 @@ def operators(primitive: op) -> tuple[Callable[..., Tensor], Callable[..., Tenso
     return primitive.method(), primitive.reflected(), in_place(primitive)
 
 
-def named(how: str) -> Callable[..., Any]:
+def named(how: str) -> Callable[..., Tensor]:
     return (arithmetic.bitwise if how in arithmetic.BITWISE else arithmetic.compare).method(how=how)
 
 
@@ -50,7 +50,7 @@ class Methods:
         arithmetic.absolute.method(),
         arithmetic.invert.method(),
     )
-    __eq__, __ne__ = named("equal"), named("not_equal")
+    __eq__, __ne__ = named("equal"), named("not_equal")  # type: ignore[assignment]
     __lt__, __le__ = named("less"), named("less_equal")
     __gt__, __ge__ = named("greater"), named("greater_equal")
     __and__ = __rand__ = named("bitwise_and")

@@ -55,13 +55,12 @@ class op:
         state, device = context(), "cpu"
         if loans or not _are_plain(inputs) or (options and not self.takes_as_they_are(options)):
             inputs, options, device = operands.prepared(self, inputs, options)
-        output: Tensor
         if state.tape:
             output = state.tape.call(self, inputs, options)
         elif state.reference or (output := fast_half(self, inputs, options, device)) is NotImplemented:
             definition = watched(self.name, "definition", self.definition) if state.watchers else self.definition
             output = self.run(definition, inputs, options)
-        return output
+        return output  # type: ignore[no-any-return]
 
     def takes_as_they_are(self, options: dict[str, Any]) -> bool:
         for name, value in options.items():
@@ -177,7 +176,7 @@ def record(primitive: op, inputs: Sequence[Any], result: Rule, ran_as: str = "de
     if not primitive.is_built_in:
         result = operands.checked_result(primitive.name, inputs, result)
     value = result[0]
-    output = tuple([_wrapped(part, inputs) for part in value]) if type(value) is tuple else _wrapped(value, inputs)
+    output: Any = tuple([_wrapped(part, inputs) for part in value]) if type(value) is tuple else _wrapped(value, inputs)
     if not context().grad_enabled:
         return output
 
@@ -242,9 +241,10 @@ def _wrapped(value: Any, inputs: Sequence[Any]) -> Tensor:
     if not (type(value) is np.ndarray or isinstance(value, Pending) or is_array(value)):
         value = np.asarray(value)  # numpy gives scalars for 0-d results
     output = Tensor.wrap(value)
-    if inputs and isinstance(source := inputs[0], Tensor) and (value.base is not None or value is source._data):
-        if isinstance(value, Pending) or owner(value) is owner(source._data):
-            source.share(output, detached=source.node is not None and not context().grad_enabled)
+    source = inputs[0] if inputs else None
+    may_be_view = isinstance(source, Tensor) and (value.base is not None or value is source._data)
+    if source is not None and may_be_view and (isinstance(value, Pending) or owner(value) is owner(source._data)):
+        source.share(output, detached=source.node is not None and not context().grad_enabled)
     return output
 
 

@@ -89,8 +89,8 @@ METHODS: dict[str, Callable[..., Any]] = {
     "cpu": lambda x: x.to("cpu"),
     "cuda": lambda x: x.to("cuda"),
 }
-IN_PLACE = """add sub mul div pow neg abs exp log sqrt tanh sigmoid relu lerp clamp clamp_min clamp_max masked_fill scatter
-    scatter_add index_add tril triu addcmul addcdiv"""
+IN_PLACE = """add sub mul div pow neg abs exp log sqrt tanh sigmoid relu lerp clamp clamp_min clamp_max masked_fill
+    scatter scatter_add index_add tril triu addcmul addcdiv"""
 METHODS |= {
     "add": lambda x, other, *, alpha=1: x + (other if alpha == 1 else alpha * other),
     "sub": lambda x, other, *, alpha=1: x - (other if alpha == 1 else alpha * other),

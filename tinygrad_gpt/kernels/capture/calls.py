@@ -10,7 +10,7 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from tinygrad_gpt.backend import Array, is_array, owner
@@ -36,7 +36,7 @@ SPARE_BYTES = 1 << 28  # recordings that hold more make room for a call that tak
 
 
 def perform(
-    function: Callable[..., Any],
+    function: Any,
     operands: Sequence[Any],
     options: dict[str, Any],
     writes: bool,
@@ -281,7 +281,7 @@ class Call:
             position for position, count in end.changes.items() if count > 1 and is_array(self.segment.values[position])
         ]
 
-    def _record(self, end: End, alive: dict[int, Deferred], varying: Sequence[int]) -> Recording | None:
+    def _record(self, end: End, alive: dict[int, Deferred], varying: Collection[int]) -> Recording | None:
         on_gpu, memory = any(place.on_gpu for place in self.segment.places), self.memory
         memory.graphs = memory.graphs or (Graphs() if on_gpu else None)
         shared_arena.trim()  # what the work took when it ran op by op

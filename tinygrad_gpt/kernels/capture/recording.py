@@ -44,8 +44,8 @@ class Recording:
         """It also does the work."""
         values = list(map((self.resident | self.staged).get, range(len(segment.values))))
         self._stage(segment)
-        self.graph = graphs and Graph(graphs, _room_for_uploads(segment))
-        numbers = functools.cache(lambda on_gpu: self.graph.upload(self.numbers) if on_gpu else self.numbers)
+        self.graph = graph = Graph(graphs, _room_for_uploads(segment)) if graphs else None
+        numbers = functools.cache(lambda on_gpu: graph.upload(self.numbers) if graph and on_gpu else self.numbers)
         indices = {position: index for index, position in enumerate(segment.numbers)}
 
         def prepare(place: Place) -> None:

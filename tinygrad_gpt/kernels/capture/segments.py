@@ -133,7 +133,8 @@ class Segment:
     def learn(self, place: Place) -> list[Any]:
         """Do a new place's work, and note there what it gives. Gives the values of its outputs."""
         place.reads = _positions_in(place.key[2])
-        values = {at: x().value if type(x := self.values[at]) is weakref.ref else x for at in place.reads}
+        read = {at: self.values[at] for at in place.reads}
+        values = {at: x().value if type(x) is weakref.ref else x for at, x in read.items()}  # type: ignore[union-attr]
         owners, found = {id(owner(x)): at for at, x in values.items()}, list[Any]()
 
         def output(x: Any) -> Any:

@@ -104,9 +104,9 @@ def joined(parts: Sequence[Array], axis: int, may_be_view: bool = False) -> Arra
     """`concatenate`. Parts that already lie side by side need no copy."""
     first, edges = parts[0], [0, *itertools.accumulate([x.shape[axis] for x in parts])]
     shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])
-    if may_be_view and all([owner(x) is owner(first) and x.strides == first.strides for x in parts]):
-        if [address(x) - address(first) for x in parts] == [edge * first.strides[axis] for edge in edges[:-1]]:
-            return view_at(first, 0, shape, first.dtype, first.strides)
+    are_alike = may_be_view and all([owner(x) is owner(first) and x.strides == first.strides for x in parts])
+    if are_alike and [address(x) - address(first) for x in parts] == [at * first.strides[axis] for at in edges[:-1]]:
+        return view_at(first, 0, shape, first.dtype, first.strides)
     out = like(first, shape)
     for span, part in zip(itertools.pairwise(edges), parts, strict=True):
         fill(out[(*[slice(None)] * axis, slice(*span))], same, part)

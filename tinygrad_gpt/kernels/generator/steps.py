@@ -34,7 +34,7 @@ class Step:
         rules: list[tuple[int, int, Derive]],  # an op's position, an operand's, and the derivative between them
     ) -> None:
         self.shape, self.device, self.symbols, self.needs_grad, self.rules = shape, device, symbols, needs_grad, rules
-        self.layout = (symbols[-1].shape, symbols[-1].dtype, math.prod(symbols[-1].shape)) if symbols else ()
+        self.layout: Any = symbols and (symbols[-1].shape, symbols[-1].dtype, math.prod(symbols[-1].shape))
         self._next: dict[Any, Step | None] = {}
         self._kernels: dict[tuple[int, ...], Forward] = {}
 

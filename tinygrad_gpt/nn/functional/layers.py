@@ -1,5 +1,6 @@
 """What the basic layers compute."""
 
+import itertools
 import math
 
 import numpy as np
@@ -16,7 +17,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"linear got input {x.shape} and weight {weight.shape}; they must be (..., in) and (out, in)")
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    y = (rows @ weight.T).reshape(*x.shape[:-1], len(weight))
+    y: Tensor = (rows @ weight.T).reshape(*x.shape[:-1], len(weight))
     return y if bias is None else y + bias
 
 
@@ -35,7 +36,8 @@ def grouped_linear(x: Tensor, weight: Tensor, sizes: Operand) -> Tensor:
 
 @fused
 def linear_by_group(x: Tensor, weight: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
-    groups = zip(x.split(sizes, dim=0), weight.split(1, dim=0), strict=True)
+    edges = list(itertools.accumulate(sizes[:-1]))
+    groups = zip(x.split(edges, axis=0), weight.split(len(weight), axis=0), strict=True)
     return concatenate([linear(rows, own.squeeze(0)) for rows, own in groups])
 
 

@@ -11,7 +11,7 @@ from tinygrad_gpt.tensor.operation import Rule, op
 from tinygrad_gpt.tensor.ops.arithmetic import float_dtype, where
 from tinygrad_gpt.tensor.ops.constructors import arange
 from tinygrad_gpt.tensor.ops.functions import logaddexp
-from tinygrad_gpt.tensor.ops.selecting import Chosen
+from tinygrad_gpt.tensor.ops.reductions import Chosen
 from tinygrad_gpt.tensor.spellings import takes_dim
 from tinygrad_gpt.tensor.tensor import Tensor
 

@@ -2,7 +2,8 @@
 
 import builtins
 import math
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -113,7 +114,7 @@ def chosen(x: Tensor, indices: Tensor, axis: int, keepdims: bool) -> Chosen:
     return Chosen(*(part if keepdims or not x.ndim else part.squeeze(axis) for part in (values, indices)))
 
 
-def _extreme(which: str) -> Any:
+def _extreme(which: str) -> Callable[..., Tensor]:
     def with_indices(x: Tensor, axis: int, keepdims: bool = False) -> Chosen:
         return chosen(x, query(x, which=f"arg{which}", axis=axis, keepdims=True), axis, keepdims)
 

@@ -95,7 +95,7 @@ def norm(x: Tensor, ord: float = 2, axis: Axis = None, keepdims: bool = False) -
     if isinstance(ord, str):
         raise ValueError(f"ord must be a number, and 2 gives a matrix's Frobenius norm; got {ord!r}")
     if ord == 0:
-        return (x != 0).sum(axis, keepdims).to(float_dtype(x))  # type: ignore[no-any-return]
+        return (x != 0).sum(axis, keepdims).to(float_dtype(x))
     if abs(ord) == math.inf and x.size:
         extreme: Tensor = (reductions.max if ord > 0 else reductions.min)(
             abs(x.to(float_dtype(x))), axis=axis, keepdims=keepdims

@@ -56,7 +56,8 @@ def _example_caches(numbers: Numbers) -> Iterator[tuple[Any, int, int]]:
     """A cache with one head, the time and the head size: one step of decoding, then a prefill with padding."""
     for positions, size in (([[37], [0]], 24), ([[3, -1, 4], [0, 1, 2]], 5)):
         stored = numbers(2, 1, 40, size), numbers(2, 1, 40, size)
-        yield LayerCache(*stored, np.array(positions), 38), len(positions[0]), size
+        places: Array = np.array(positions)
+        yield LayerCache(*stored, places, 38), len(positions[0]), size
 
 
 def _accepts(q: Array, k: Array, v: Array, *others: Any, window: int | None, **_: Any) -> Any:

@@ -68,8 +68,11 @@ def _trial(tried: op, arguments: Sequence[Any], options: dict[str, Any], backwar
     """All that a call gives or changes, gradients included."""
     if isinstance(tried, routine):
         return tried(*arguments, **options), arguments
-    inputs = [x._replace(positions=Tensor.wrap(x.positions)) if isinstance(x, tuple) else x for x in arguments]
-    inputs = [Tensor.wrap(x).requires_grad_(backward and is_float(x.dtype)) if is_array(x) else x for x in inputs]
+    inputs = [x._replace(positions=Tensor.wrap(x.positions)) if hasattr(x, "positions") else x for x in arguments]
+    inputs = [Tensor.wrap(x) if is_array(x) else x for x in inputs]
+    for x in inputs:
+        if isinstance(x, Tensor):
+            x.requires_grad = backward and is_float(x.dtype)
     y = tried(*inputs, **options)
     if backward:  # uneven weights, since a plain sum hides errors that cancel
         (y.to("float32") * np.asarray(np.random.default_rng(1).integers(2, 10, y.shape) / 8, "f4")).sum().backward()
