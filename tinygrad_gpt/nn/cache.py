@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tinygrad_gpt.backend import Array, DType, Shape, array_module, as_dtype, device_module, device_of
 from tinygrad_gpt.tensor import Rule, Tensor, where
@@ -156,6 +156,17 @@ class KVCache:
 
     def has_state(self, layer: Hashable) -> bool:
         return (layer, 0) in self._states
+
+    def can_take_back(self, count: int) -> bool:
+        """Can the last `count` tokens of a pass be removed again, exactly?"""
+        return True
+
+    def take_back(self, counts: ArrayLike) -> None:
+        """Remove this many tokens from the end of each row."""
+        lengths = self.lengths - np.asarray(counts)
+        if (lengths < 0).any() or (lengths > self.lengths).any():
+            raise ValueError(f"cannot take {counts} tokens back from rows of {self.lengths.tolist()}")
+        self.lengths[:] = lengths
 
     def reset(self) -> None:
         self.lengths.fill(0)
