@@ -46,25 +46,27 @@ ROWS_AHEAD = 8
 
 @helper
 def _attend_one(
-    query: VectorOut, keys: Matrix, values: Matrix, bias: Vector, scores: VectorOut, result: VectorOut
+    query: VectorOut, keys: Matrix, values: Matrix, first: int, bias: Vector, scores: VectorOut, result: VectorOut
 ) -> None:
-    """The query stands at the last key. `bias` goes by distance, and may be empty."""
-    size = len(query)
-    for t in range(len(keys)):
+    """There is a score for each key from the slot `first` on, round the ring. `bias` goes by distance, or is empty."""
+    size, count = len(query), len(scores)
+    for t in range(count):
+        slot = first + t - len(keys) * (first + t >= len(keys))
         for line in range(
             0, size, 64 // itemsize(keys)
         ):  # reading the values now, as a second stream, makes the next loop free
-            prefetch(keys, t + ROWS_AHEAD, line)
-            prefetch(values, t, line)
-        score = f32(0)
+            prefetch(keys, slot + ROWS_AHEAD, line)
+            prefetch(values, slot, line)
+        score, key = f32(0), keys[slot]
         for d in range(size):
-            score += query[d] * keys[t, d]
-        scores[t] = score + bias[len(keys) - 1 - t] if len(bias) else score
-    softmax_in_place(scores[: len(keys)])
+            score += query[d] * key[d]
+        scores[t] = score + bias[count - 1 - t] if len(bias) else score
+    softmax_in_place(scores)
     result.fill(0)
-    for t in range(len(keys)):
+    for t in range(count):
+        value = values[first + t - len(keys) * (first + t >= len(keys))]
         for d in range(size):
-            result[d] += scores[t] * values[t, d]
+            result[d] += scores[t] * value[d]
 
 
 @parallel
@@ -90,15 +92,16 @@ def _store_and_attend(
         batch, head = divmod(item, heads)
         for t in range(time):
             position = positions[batch, t]
-            seen = slice(max(0, position + 1 - window), position + 1)
+            seen, slot = min(position + 1, window), position % keys.shape[2]
+            first = (position + 1 - seen) % keys.shape[2]
             for d in range(size if position >= 0 else 0):
-                keys[batch, head, position, d] = k[batch, head, t, d]
-                values[batch, head, position, d] = v[batch, head, t, d]
+                keys[batch, head, slot, d] = k[batch, head, t, d]
+                values[batch, head, slot, d] = v[batch, head, t, d]
             for query_head in range(head * group, (head + 1) * group if out.size else 0):
                 for d in range(size):
                     query[d] = q[batch, query_head, t, d] * scale
                 table = bias[query_head % len(bias)]
-                _attend_one(query, keys[batch, head, seen], values[batch, head, seen], table, scores, result)
+                _attend_one(query, keys[batch, head], values[batch, head], first, table, scores[:seen], result)
                 for d in range(size):
                     out[batch, query_head, t, d] = result[d]
 
@@ -121,8 +124,8 @@ def _run(
     window: int | None,
 ) -> None:
     (keys, values, positions, end), by_distance = cache, bias_and_window(bias, window)
-    is_few = q.shape[2] <= MAX_SINGLE_QUERIES and documents is None
-    tasks = tasks_for(k.size * end if is_few else k.size)
+    is_few = (q.shape[2] <= MAX_SINGLE_QUERIES and documents is None) or end > keys.shape[2]  # tiles take no ring
+    tasks = tasks_for(k.size * min(end, keys.shape[2]) if is_few else k.size)
     scratch = empty((tasks, 3, max(keys.shape[2:]) + 16))  # with a cache line between tasks
     _store_and_attend(tasks, scratch, q, k, v, keys, values, positions, *by_distance, scale, out if is_few else out[:0])
     if is_few:
@@ -139,11 +142,11 @@ def _cache_fits(cache: Any, like: Array, batch: int, heads: int, time: int, size
     keys, values, positions, _ = cache
     if not (all_floats(like, keys, values) and keys.flags.c_contiguous and values.flags.c_contiguous):
         return False
-    return bool(keys.shape == (batch, heads, keys.shape[2], size) and positions.shape == (batch, time))
+    return bool(keys.shape == values.shape == (batch, heads, keys.shape[2], size) and positions.shape == (batch, time))
 
 
 def _accepts(q: Array, k: Array, v: Array, *others: Any, **_: Any) -> bool:
-    if (cache := others[-1]) is None or not all_floats(q, k, v):
+    if (cache := others[-1]) is None or cache.keys is None or not all_floats(q, k, v):
         return False
     if not (q.ndim == k.ndim == 4 and k.shape == v.shape and _cache_fits(cache, k, *k.shape)):
         return False
