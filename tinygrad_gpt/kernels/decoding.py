@@ -3,6 +3,7 @@
 If every line that the step runs is the library's own, untouched, its recording is replayed with no Python at all.
 """
 
+import math
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -132,14 +133,15 @@ class Step:
 def _step_for(model: Any, cache: KVCache, sampler: Sampler, may_swap: bool) -> Step | None:
     """On a GPU it is kept for the model's next call, whose cache, if that is new, gives way to the kept one."""
     kept = kept_steps.pop(model, None)
-    if (untouched := Untouched.of(model, cache, sampler)) is None:
+    if (untouched := Untouched.of(model, cache, sampler)) is None or not cache.can_take_back(RUN_AHEAD):
         return None
     if kept and kept.user() is None and kept.untouched.is_current():
         is_alike = len(cache.lengths) == len(kept.ids) and cache.capacity <= kept.cache.capacity
         if cache is kept.cache or (is_alike and kept.owns_cache and may_swap):
             return kept_steps.setdefault(model, kept)
     capacity = max(LEAST_CAPACITY, 1 << (cache.capacity - 1).bit_length()) if may_swap else cache.capacity
-    keeps = device_of(cache.keys) != "cpu" and 2 * cache.keys.nbytes * capacity <= MOST_KEPT_BYTES * cache.capacity
+    most_bytes = 2 * math.prod(model.cache_shape()) * len(cache.lengths) * capacity * cache.keys.itemsize
+    keeps = device_of(cache.keys) != "cpu" and most_bytes <= MOST_KEPT_BYTES
     own = model.new_cache(len(cache.lengths), capacity) if keeps and may_swap else cache
     step = Step(model, own, own is not cache, untouched)
     return kept_steps.setdefault(model, step) if keeps else step
@@ -206,8 +208,8 @@ class CapturedDecoder(Decoder):
 
     def _take_back(self, rows: Sequence[Row]) -> None:
         assert self.cache
-        for index, row in enumerate(rows):
-            self.cache.lengths[index] -= len(self.ahead) * (not row.done)
+        self.cache.take_back([len(self.ahead) * (not row.done) for row in rows])
+        for row in rows:
             row.generator.bit_generator.advance(-len(self.ahead))  # type: ignore[attr-defined]
         self.ahead = []
 
