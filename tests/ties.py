@@ -25,7 +25,7 @@ OPERATORS = {
 }
 # What a definition calls on its arguments, which its text does not show.
 ALSO_READS = {
-    "attend": ["nn.cache:LayerCache.extend"],
+    "attend": ["nn.cache:Slots.extend"],
     "next_token_loss": ["models.language_model:LanguageModel.forward", "nn.layers:Linear.forward"],
 }
 

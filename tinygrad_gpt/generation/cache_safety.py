@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tinygrad_gpt.nn import History, KVCache, LogSoftmax, Module, Softmax, channel_norms, convolution
+from tinygrad_gpt.nn import KVCache, LogSoftmax, Module, Softmax, channel_norms, convolution
+from tinygrad_gpt.nn.history import LooksBack
 from tinygrad_gpt.tensor.operation import is_ours, op
 
 # A subclass may replace these without changing what a forward pass computes.
@@ -84,7 +85,7 @@ def why_not_cached(modules: Sequence[Module]) -> str | None:
     if methods := own_code_in(modules) or [type(module).__name__ for module in mixing if id(module) not in owned]:
         return (
             f"{', '.join(methods)} might look at earlier tokens. If such code sees them only through attention that is "
-            "given the cache, or through nn.History, put `cache_safe = True` in its class, or set it on the layer"
+            "given the cache, nn.History or nn.RecurrentState, put `cache_safe = True` in its class or on the layer"
         )
     return None
 
@@ -94,7 +95,7 @@ class Watch:
 
     def __init__(self, modules: Sequence[Module]) -> None:
         self.modules = modules
-        self.histories = [module for module in modules if isinstance(module, History) and not module.cache_safe]
+        self.histories = [module for module in modules if isinstance(module, LooksBack) and not module.cache_safe]
 
     def why_unsafe(self, cache: KVCache) -> str | None:
         if cache.missed_by:
@@ -102,9 +103,9 @@ class Watch:
                 f"a {min(cache.missed_by)} was not given the cache. Pass it a `cache[layer]` of its own, "
                 "or set `cache_safe = True` on that layer if it does not attend over time"
             )
-        if not all(map(cache.has_state, self.histories)):
+        for kind in (type(layer).__name__ for layer in self.histories if not cache.has_state(layer)):
             return (
-                "a History kept nothing in the cache, which it finds only inside the model's features(). "
+                f"a {kind} kept nothing in the cache, which it finds only inside the model's features(). "
                 "Move it there, or set `cache_safe = True` on it if generation does not use it"
             )
         handles = [x for module in self.modules if module._hooks for x in module._hooks if x]

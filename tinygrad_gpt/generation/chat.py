@@ -97,8 +97,9 @@ class Chat:
             self._cache, known = request.cache_for(self.model, 1, max(FIRST_CAPACITY, 2 * room)), []
         if (cache := self._cache) is not None:
             same = next((i for i, (a, b) in enumerate(zip(known, prompt, strict=False)) if a != b), len(known))
-            cache.lengths[0] = same = min(same, len(prompt) - 1, int(cache.lengths[0]))
-            if unread := prompt[same:-1]:
+            kept = np.minimum(cache.lengths, min(same, len(prompt) - 1))
+            cache.take_back(cache.lengths - kept * cache.can_cut_to(kept))  # or all, if too much is overwritten
+            if unread := prompt[cache.lengths[0] : -1]:
                 with no_grad(), evaluating():
                     self.model(np.array([unread]), cache=cache, last_only=True)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -15,15 +15,18 @@ from tinygrad_gpt.models.config import replaced, setting, unknown_name
 from tinygrad_gpt.models.metadata import Metadata
 from tinygrad_gpt.models.quantized import NO_TRAINING, Int8Weight, quantize_int8
 from tinygrad_gpt.nn import functional as F
+from tinygrad_gpt.nn.attention import SelfAttention
 from tinygrad_gpt.nn.cache import positions_in, positions_of
 from tinygrad_gpt.nn.functional.attention import Documents
 from tinygrad_gpt.nn.functional.layers import as_ids
 from tinygrad_gpt.nn.functional.losses import IGNORE_INDEX
-from tinygrad_gpt.nn.history import History, kept_in
-from tinygrad_gpt.tensor import Operand, Tensor, where
+from tinygrad_gpt.nn.history import LooksBack, kept_in
+from tinygrad_gpt.tensor import Operand, Tensor, concatenate, pad, where
 from tinygrad_gpt.tensor.operation import shortcut
 from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.text.sources import Source
+
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
 def _as_real(mask: Any, shape: tuple[int, ...]) -> Any:
@@ -33,9 +36,12 @@ def _as_real(mask: Any, shape: tuple[int, ...]) -> Any:
     return mask.astype(bool)
 
 
-def _check_padding_is_last(real: Any) -> None:
+def _check_looking_back(kind: str, real: Any, documents: Operand | None) -> None:
+    """Such a layer takes the tokens in front of one as they come, whatever they are."""
+    if documents is not None:
+        raise ValueError(f"a {kind} would look from one document into the next; give each its own row")
     if (real[:, 1:] & ~real[:, :-1]).any():
-        raise ValueError("a History would look back at padding; put the padding at the end of each row")
+        raise ValueError(f"a {kind} would look back at padding; put the padding at the end of each row")
 
 
 def _positions_by_document(documents: Any, shape: tuple[int, ...], real: Any, in_cache: Any) -> Any:
@@ -76,7 +82,7 @@ class LanguageModel(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} needs a forward() method, or features() and a head")
 
     def cache_shape(self) -> tuple[int, int, int]:
-        """(layers, heads of keys and values, head size), or three zeros for a model that has no attention."""
+        """(layers, heads of keys and values, head size), or three zeros to let each layer make room for itself."""
         raise NotImplementedError(f"{type(self).__name__} has no KV cache; give it a cache_shape() method")
 
     # Running it
@@ -122,7 +128,14 @@ class LanguageModel(nn.Module):
         """Room for `capacity` tokens a row: the whole context by default."""
         (layers, heads, head_dim), most = self.cache_shape(), self.config.max_seq_len
         capacity = most if capacity is None else min(capacity, most)
-        return nn.KVCache(layers, batch_size, heads, capacity, head_dim, dtype=self.dtype, device=self.device)
+        if any(layer.window for layer in self._layers(SelfAttention)):
+            heads = head_dim = 0  # each layer takes what it needs, and one with a window takes less
+        cache = nn.KVCache(layers, batch_size, heads, capacity, head_dim, dtype=self.dtype, device=self.device)
+        cache.rings.update((0, 0) for _ in self._layers(nn.RecurrentState))  # known before its first pass
+        return cache
+
+    def _layers(self, kind: type[Layer]) -> list[Layer]:
+        return [module for module in self.modules() if isinstance(module, kind)]
 
     def _as_batch(self, values: Operand, what: str = "token id", ignore: int | None = None) -> Tensor:
         ids = as_ids(
@@ -138,16 +151,18 @@ class LanguageModel(nn.Module):
         ids = self._as_batch(ids)
         batch, time = ids.shape
         real = None if mask is None else _as_real(mask.numpy() if isinstance(mask, Tensor) else mask, ids.shape)
-        if documents is not None or (real is not None and time > 1):
-            self._check_history(real, documents)
+        if (documents is not None or (real is not None and time > 1)) and (looking := self._layers(LooksBack)):
+            _check_looking_back(type(looking[0]).__name__, real, documents)
         attention_mask: Any = None
         if cache is not None:
             layers, heads, head_dim = self.cache_shape()
-            if cache.keys.shape != (layers, batch, heads, cache.capacity, head_dim):
+            if cache.keys.shape not in [(layers, batch, n * heads, cache.capacity, n * head_dim) for n in (0, 1)]:
                 raise ValueError(
                     f"a cache of (layers, batch, heads, capacity, head size) = {cache.keys.shape} does not fit this "
                     f"model and a batch of {batch}; make one with new_cache(batch_size={batch})"
                 )
+            if real is not None and (real[:, :1] != real).any() and self._layers(nn.RecurrentState):
+                return self._row_by_row(ids, cache, real), real
             positions = cache.advance(time, real)
         elif time > self.config.max_seq_len:
             raise ValueError(f"{time} tokens exceed the context of {self.config.max_seq_len}; pass a shorter window")
@@ -165,12 +180,13 @@ class LanguageModel(nn.Module):
         with kept_in(cache) if cache or context().history else nullcontext():
             return self.features(ids, placed, attention_mask, cache), real
 
-    def _check_history(self, real: Any, documents: Operand | None) -> None:
-        """A History takes the tokens in front of one as they come, whatever they are."""
-        if any(isinstance(module, History) for module in self.modules()):
-            if documents is not None:
-                raise ValueError("a History would look from one document into the next; give each its own row")
-            _check_padding_is_last(real)
+    def _row_by_row(self, ids: Tensor, cache: nn.KVCache, real: Any) -> Tensor:
+        """Each without its padding, which would get into the state that it ends in."""
+        rows = []
+        for row, count in enumerate(real.sum(axis=1).clip(1).tolist()):
+            x, _ = self._features_of(ids[row, :count], cache.row(row), real[row, :count])
+            rows.append(pad(x, ((0, 0), (0, ids.shape[1] - count), (0, 0))))
+        return concatenate(rows)
 
     # Generating
 

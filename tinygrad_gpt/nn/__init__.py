@@ -37,7 +37,7 @@ from tinygrad_gpt.nn.convolution import (
     MaxPool2d,
 )
 from tinygrad_gpt.nn.functional.attention import Documents
-from tinygrad_gpt.nn.history import History
+from tinygrad_gpt.nn.history import History, RecurrentState
 from tinygrad_gpt.nn.layers import (
     Dropout,
     Embedding,
@@ -119,6 +119,7 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "ReLU6",
+    "RecurrentState",
     "RotaryEmbedding",
     "Sequential",
     "SiLU",

@@ -17,17 +17,42 @@ from tinygrad_gpt.tensor import Operand, Tensor
 Mask = Operand | Documents | None
 
 
-class _SelfAttention(Module):
-    """`window` and `distance_bias` are those of `F.scaled_dot_product_attention`. Both may be assigned later."""
+class SelfAttention(Module):
+    """A subclass says in `heads` how it makes the queries, keys and values.
+
+    `window`, `distance_bias` and `score_scale` go to `F.scaled_dot_product_attention`. All may be assigned later.
+    """
 
     embed_dim: int
+    num_heads: int
     dropout: float
     out_proj: Linear
     distance_bias: DistanceBias | None = None
     window: int | None = None
+    score_scale: float | None = None
 
     def set_window(self, window: int | None) -> None:
         self.window = check_window(window)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Mask = None,
+        is_causal: bool = False,
+        cache: LayerCache | None = None,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
+        self._check_call(x, is_causal, cache)
+        q, k, v = self.heads(x, rotation)
+        p, scale = self.dropout if self.training else 0.0, self.score_scale
+        y = F.scaled_dot_product_attention(
+            q, k, v, mask, p, is_causal, scale, True, distance_bias=self.distance_bias, window=self.window, cache=cache
+        )
+        return self.out_proj(y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1))
+
+    def heads(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values: (batch, heads, time, head size)."""
+        raise NotImplementedError
 
     def _check_call(self, x: Tensor, is_causal: object, cache: LayerCache | None) -> None:
         if isinstance(is_causal, Tensor):
@@ -39,19 +64,12 @@ class _SelfAttention(Module):
         if cache is None and (current := context().history) and not vars(self).get("cache_safe"):
             current.cache.missed_by.add(type(self).__name__)  # it sees no earlier pass, and `generate` must know
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, is_causal: bool, cache: LayerCache | None) -> Tensor:
-        """(batch, heads, time, head size) of each -> (batch, time, embed_dim)"""
-        p = self.dropout if self.training else 0.0
-        y = F.scaled_dot_product_attention(
-            q, k, v, mask, p, is_causal, None, True, distance_bias=self.distance_bias, window=self.window, cache=cache
-        )
-        return self.out_proj(y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1))
-
     def extra_repr(self) -> str:
-        return "" if self.window is None else f", window={self.window}"
+        sizes = [name for name in ("num_heads", "num_kv_heads", "window") if getattr(self, name, None)]
+        return ", ".join(f"{name}={getattr(self, name)}" for name in sizes)
 
 
-class MultiHeadAttention(_SelfAttention):
+class MultiHeadAttention(SelfAttention):
     def __init__(
         self,
         embed_dim: int,
@@ -69,17 +87,14 @@ class MultiHeadAttention(_SelfAttention):
         self.out_proj = Linear(embed_dim, embed_dim, bias)
         self.window, self.distance_bias = check_window(window), distance_bias
 
-    def forward(self, x: Tensor, mask: Mask = None, is_causal: bool = False, cache: LayerCache | None = None) -> Tensor:
-        self._check_call(x, is_causal, cache)
-        heads = self.in_proj(x).reshape(*x.shape[:2], 3 * self.num_heads, -1).swapaxes(1, 2)
-        q, k, v = heads.split(3, axis=1)  # each (batch, heads, time, head size)
-        return self._attend(q, k, v, mask, is_causal, cache)
-
-    def extra_repr(self) -> str:
-        return f"num_heads={self.num_heads}{super().extra_repr()}"
+    def heads(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self.in_proj(x).reshape(*x.shape[:2], 3 * self.num_heads, -1).swapaxes(1, 2).split(3, axis=1)
+        if rotation:
+            q, k = (F.rotary(each.swapaxes(1, 2), *rotation).swapaxes(1, 2) for each in (q, k))
+        return q, k, v
 
 
-class GroupedQueryAttention(_SelfAttention):
+class GroupedQueryAttention(SelfAttention):
     """Groups of query heads share a head of keys and values, which makes the cache smaller.
 
     `qk_norm` normalises each head's queries and keys, which keeps the scores in bounds at high learning rates.
@@ -115,19 +130,7 @@ class GroupedQueryAttention(_SelfAttention):
         self.out_proj = Linear(num_heads * self.head_dim, embed_dim, bias=False)
         self.window, self.distance_bias = check_window(window), distance_bias
 
-    def forward(
-        self,
-        x: Tensor,
-        mask: Mask = None,
-        is_causal: bool = False,
-        cache: LayerCache | None = None,
-        rotation: Rotation | None = None,
-    ) -> Tensor:
-        self._check_call(x, is_causal, cache)
-        return self._attend(*self.heads(x, rotation), mask, is_causal, cache)
-
     def heads(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, keys and values: (batch, heads, time, head size)."""
         shape = (*x.shape[:2], -1, self.head_dim)
         q, k, v = self.q_proj(x).reshape(shape), self.k_proj(x).reshape(shape), self.v_proj(x).reshape(shape)
         q = q if self.q_norm is None else self.q_norm(q)
@@ -135,6 +138,3 @@ class GroupedQueryAttention(_SelfAttention):
         if rotation:
             q, k = F.rotary(q, *rotation), F.rotary(k, *rotation)
         return q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2)
-
-    def extra_repr(self) -> str:
-        return f"num_heads={self.num_heads}, num_kv_heads={self.num_kv_heads}{super().extra_repr()}"

@@ -4,15 +4,19 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tinygrad_gpt.backend import Array, array_module
+from tinygrad_gpt.backend import Array, DType, Shape, array_module
 from tinygrad_gpt.backend.context import context, switched
-from tinygrad_gpt.nn.cache import PADDING, KVCache
+from tinygrad_gpt.nn.cache import PADDING, SPARE, KVCache, slots_of
 from tinygrad_gpt.nn.module import Module
-from tinygrad_gpt.tensor import Tensor, concatenate, zeros
+from tinygrad_gpt.tensor import Tensor, concatenate, where, zeros
 from tinygrad_gpt.tensor.operation import routine
 
 
-class History(Module):
+class LooksBack(Module):
+    """It finds the cache by itself, anywhere inside a model's `features`."""
+
+
+class History(LooksBack):
     """Gives a layer the values of the `length` tokens before those of this pass.
 
     They are zeros at the start of a text, and so in every pass that has no cache. Tensors are (batch, time, ...).
@@ -35,8 +39,8 @@ class History(Module):
             raise ValueError(f"History needs a Tensor of shape (batch, time, ...); got {like.shape}")
         if (current := context().history) is None:
             return zeros(len(like), self.length, *like.shape[2:], dtype=like.dtype, device=like.device)
-        current.waiting.add(self)
-        return Tensor.wrap(_read(current.state(self, like), current.positions, self.length))
+        current.waiting[self] = like.dtype
+        return Tensor.wrap(_read(self._ring(current, like, like.dtype), current.positions, self.length))
 
     def last(self, like: Tensor) -> Tensor | None:
         """The newest of those, (batch, ...). None in a pass that has no cache, which spares a scan its zeros."""
@@ -45,51 +49,83 @@ class History(Module):
     def keep(self, values: Tensor) -> None:
         """Store a value for each token of this pass."""
         if (current := context().history) is not None:
-            _write(current.state(self, values), current.positions, self.length, values)
-            current.waiting.discard(self)
+            _write(self._ring(current, values, current.waiting.pop(self, values.dtype)), current.positions, values)
             current.calls[self] += 1
+
+    def _ring(self, current: "_Pass", like: Tensor, dtype: DType) -> Array:
+        """(batch, slots + 2, ...). The last but one stays zero, and the last takes what is not to be kept."""
+        if like.shape[:2] != (expected := current.positions.shape):
+            raise ValueError(f"History keeps a value for each token: (batch, time) = {expected}; got {like.shape}")
+        slots = min(self.length + SPARE, current.cache.capacity)
+        return current.state(self, (slots + 2, *like.shape[2:]), dtype, slots, SPARE)
 
     def extra_repr(self) -> str:
         return str(self.length)
 
 
-# A state is (batch, length + capacity + 1, ...): zeros, a place for each position, and a last one that padding writes
-# to. Since it goes by position, as keys do, a row can be cut short, and a pass can be repeated.
+@routine
+def _read(ring: Array, positions: Array, length: int) -> Array:
+    xp = array_module(ring)
+    earlier = positions[:, :1] + xp.arange(-length, 0)
+    return ring[xp.arange(len(ring))[:, None], xp.where(earlier < 0, -2, earlier % (ring.shape[1] - 2))]
 
 
 @routine
-def _read(state: Array, positions: Array, length: int) -> Array:
-    xp = array_module(state)
-    return state[xp.arange(len(state))[:, None], xp.maximum(positions[:, :1], 0) + xp.arange(length)]
+def _write(ring: Array, positions: Array, values: Array) -> None:
+    ring[array_module(ring).arange(len(ring))[:, None], slots_of(positions, ring.shape[1] - 2)] = values
+
+
+class RecurrentState(LooksBack):
+    """Carries one state of any shape (batch, ...) from a pass to the next, as linear attention needs.
+
+    The cache holds no earlier copy of it, so no token can be taken back.
+    """
+
+    def before(self, initial: Tensor) -> Tensor:
+        """The state after the earlier tokens. It is `initial` at the start of a text, and in a pass with no cache."""
+        if (current := context().history) is None:
+            return initial
+        current.waiting[self] = initial.dtype
+        has_begun = (current.positions[:, 0] > 0).reshape(-1, *[1] * (initial.ndim - 1))
+        return where(has_begun, Tensor.wrap(self._stored(current, initial)), initial)
+
+    def keep(self, state: Tensor) -> None:
+        """Store the state after the last token of this pass."""
+        if (current := context().history) is not None:
+            _replace(self._stored(current, state), current.positions, state)
+            current.waiting.pop(self, None)
+            current.calls[self] += 1
+
+    def _stored(self, current: "_Pass", like: Tensor) -> Array:
+        if like.shape[:1] != current.positions.shape[:1]:
+            raise ValueError(
+                f"a RecurrentState has a state for each of {len(current.positions)} rows; got {like.shape}"
+            )
+        return current.state(self, like.shape[1:], like.dtype, 0, 0)
 
 
 @routine
-def _write(state: Array, positions: Array, length: int, values: Array) -> None:
-    xp = array_module(state)
-    state[xp.arange(len(state))[:, None], xp.where(positions == PADDING, -1, positions + length)] = values
+def _replace(stored: Array, positions: Array, state: Array) -> None:
+    is_real = (positions[:, 0] != PADDING).reshape(-1, *[1] * (state.ndim - 1))
+    stored[...] = array_module(stored).where(is_real, state, stored)
 
 
 class _Pass:
     def __init__(self, cache: KVCache) -> None:
         self.cache, self.positions = cache, cache.positions
-        self.calls: Counter[History] = Counter()  # a layer that runs twice in a pass has two states
-        self.waiting: set[History] = set()  # those that have read, and not yet stored
+        self.calls: Counter[LooksBack] = Counter()  # a layer that runs twice in a pass has two states
+        self.waiting: dict[LooksBack, DType] = {}  # those that have read, and not yet stored
 
-    def state(self, layer: History, like: Tensor) -> Array:
-        shape = (layer.length + self.cache.capacity + 1, *like.shape[2:])
-        state = self.cache.state((layer, self.calls[layer]), shape, like.dtype)
-        if like.shape != (expected := (*self.positions.shape, *state.shape[2:])):
-            raise ValueError(f"History keeps a value for each token: (batch, time, ...) = {expected}; got {like.shape}")
-        return state
+    def state(self, layer: LooksBack, shape: Shape, dtype: DType, slots: int, spare: int) -> Array:
+        return self.cache.state((layer, self.calls[layer]), shape, dtype, slots, spare)
 
 
 @contextmanager
 def kept_in(cache: KVCache | None) -> Iterator[None]:
-    """Within the block, every History uses this cache, whose pass has begun."""
+    """Within the block, every layer that looks back uses this cache, whose pass has begun."""
     current = None if cache is None else _Pass(cache)
     with switched(history=current):
         yield
     if current and current.waiting:
-        raise RuntimeError(
-            "a layer called History.before() and then no keep(), so the next pass would start from zeros"
-        )
+        kind = type(next(iter(current.waiting))).__name__
+        raise RuntimeError(f"a layer called {kind}.before() and then no keep(), so the next pass would start afresh")

@@ -17,7 +17,7 @@ from tests.op_table.references import (
 )
 from tests.op_table.row import Row
 from tinygrad_gpt import Tensor, nn
-from tinygrad_gpt.nn.cache import store
+from tinygrad_gpt.nn.cache import Slots, store
 from tinygrad_gpt.nn.functional.attention import attend, dot_products
 
 
@@ -45,7 +45,7 @@ def layer_cache(like, earlier, lengths, real):
     )
     cache.lengths[:] = lengths
     cache.advance(real.shape[1], real)
-    return cache[0]
+    return Slots(cache.keys[0], cache.values[0], cache.positions, cache[0].end)
 
 
 def call_cached(q, k, v, bias=None, documents=None, window=None, **state):

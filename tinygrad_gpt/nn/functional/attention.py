@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tinygrad_gpt.backend import Array, Shape, wide_dtype
-from tinygrad_gpt.nn.cache import LayerCache
+from tinygrad_gpt.nn.cache import PADDING, SPARE, LayerCache, Slots
 from tinygrad_gpt.nn.functional.activations import softmax
 from tinygrad_gpt.nn.functional.layers import check_probability, new_seed, seeded_dropout
 from tinygrad_gpt.tensor import Operand, Tensor, arange, fused, where
@@ -31,7 +31,7 @@ def attend(
     bias: Tensor | None,
     documents: Tensor | None,
     seed: Tensor | None,
-    cache: LayerCache | None,
+    cache: Slots | None,
     *,
     scale: float,
     is_causal: bool,
@@ -77,18 +77,21 @@ def _for_each_head(shared: Tensor, q: Tensor) -> Tensor:
     return repeated.reshape(*batch, q.shape[-3], keys, size)
 
 
-def _positions(q: Tensor, k: Tensor, cache: LayerCache | None) -> tuple[Tensor, Tensor]:
+def _positions(q: Tensor, k: Tensor, cache: Slots | None) -> tuple[Tensor, Tensor]:
     """Where each query and each key stands, in shapes that broadcast to the scores."""
     queries, keys = q.shape[-2], k.shape[-2]
     at_query = arange(keys - queries, keys, device=q.device) if cache is None else cache.positions[:, None]
-    return at_query[..., None], arange(keys, device=q.device)
+    at_query, at_key = at_query[..., None], arange(keys, device=q.device)
+    if cache is not None and cache.end > keys:  # a slot of a ring stands for its latest position up to the query
+        at_key = at_key + (at_query - at_key).maximum(0) // keys * keys
+    return at_query, at_key
 
 
 def _by_distance(
     at_query: Tensor, at_key: Tensor, mask: Tensor | None, bias: Tensor | None, window: int | None
 ) -> Tensor:
     """What the bias and the window add to the scores: (batch or 1, heads or 1, queries, keys)."""
-    queries, keys = at_query.shape[-2], len(at_key)
+    queries, keys = at_query.shape[-2], at_key.shape[-1]
     if mask is not None and marks_padding(mask, queries, keys):  # padding takes no position, as in the cache
         at_key = mask.cumsum(-1)
         at_query = at_key[..., -queries:].swapaxes(-1, -2)
@@ -135,6 +138,7 @@ def scaled_dot_product_attention(
 
     `distance_bias[head, d]` is added to the score of a key that is d tokens from its query, and `window` hides the
     keys that are that far or further. With a `cache`, attention is causal, drops nothing, and sees earlier passes too.
+    It stores the keys and values there, unless they were made from what `cache.extend` gave.
     """
     _check_shapes(query.shape, key.shape, value.shape, enable_gqa)
     documents, mask = attn_mask if isinstance(attn_mask, Documents) else (None, attn_mask)
@@ -151,12 +155,18 @@ def scaled_dot_product_attention(
         reach = min(max(query.shape[2], keys) if cache is None else keys, check_window(window) or math.inf)
         bias = None if distance_bias is None else _bias_table(distance_bias, query, int(reach))
         documents = None if documents is None else _document_ids(documents, query, keys, cache is not None)
-    if unfinished and cache is not None and documents is None:  # so that each captured pass asks for the same work
-        cache = cache._replace(end=cache.keys.shape[2])
     p = dropout_p if check_probability(dropout_p) and cache is None else 0.0
+    slots = None if cache is None else cache.slots(key, value, window)
+    if slots and cache and unfinished and documents is None and not cache.extended:
+        slots = slots._replace(end=cache.whole.capacity)  # so that each captured pass asks for the same work
+    if slots and slots.wraps and (query.shape[2] > SPARE + 1 or documents is not None):
+        key, value, at = slots.unrolled(key, value)
+        if documents is not None:
+            documents = documents.broadcast_to(len(at), documents.shape[1]).gather(1, at.maximum(0))
+        mask, is_causal, slots = (at != PADDING)[:, None, None], True, None
     seed, scale = new_seed(query.device) if p else None, query.shape[-1] ** -0.5 if scale is None else scale
     options = {"scale": scale, "is_causal": is_causal, "window": window, "p": p}
-    return attend(query, key, value, mask, bias, documents, seed, cache, **options)
+    return attend(query, key, value, mask, bias, documents, seed, slots, **options)
 
 
 def check_window(window: int | None) -> int | None:
