@@ -5,12 +5,13 @@
 
 // `group` query heads share a head of the cache. A block is cut into teams of `lanes` threads. A team takes one key at
 // a time, a pack a thread, and keeps a running softmax. At the end the teams' results are merged.
+// The token at position t lies in slot t % capacity, and a query sees the last `window` tokens.
 // With no `y`, it only stores: a pass of several tokens needs that done first.
 KERNEL store_and_attend(const real* q, int64 q_batch, int64 q_head, int64 q_time,
                         const real* k, int64 k_batch, int64 k_head, int64 k_time,
                         const real* v, int64 v_batch, int64 v_head, int64 v_time,
                         real* keys, real* values, const int64* positions, real* y,
-                        int capacity, int size, int group, int lanes, float scale) {
+                        int capacity, int window, int size, int group, int lanes, float scale) {
   __shared__ float results[1024 * PACK];
   int head = blockIdx.y, team = threadIdx.x / lanes, teams = blockDim.x / lanes, at = threadIdx.x % lanes * PACK;
   int position = (int)positions[blockIdx.z * gridDim.x + blockIdx.x];  // -1 for padding
@@ -22,19 +23,19 @@ KERNEL store_and_attend(const real* q, int64 q_batch, int64 q_head, int64 q_time
   v = OWN_ROW(v, head / group);
   bool stores = !y || gridDim.x == 1;
   if (stores && position >= 0 && head % group == 0 && team == 0 && working) {
-    store(keys + position * size + at, load(k + at));
-    store(values + position * size + at, load(v + at));
+    store(keys + position % capacity * size + at, load(k + at));
+    store(values + position % capacity * size + at, load(v + at));
   }
   if (!y) return;
 
   Pack query = working ? load(OWN_ROW(q, head) + at) : filled(0), result = filled(0);
   float peak = -3.4e38f, mass = 0;
-  for (int base = 0; base <= position; base += teams) {
+  for (int base = position < window ? 0 : position + 1 - window; base <= position; base += teams) {
     int t = base + team;
     Pack key = filled(0), value = filled(0);
     if (working && t <= position) {  // the token's own may not have reached the cache yet
-      key = load(t == position ? k + at : keys + t * size + at);
-      value = load(t == position ? v + at : values + t * size + at);
+      key = load(t == position ? k + at : keys + t % capacity * size + at);
+      value = load(t == position ? v + at : values + t % capacity * size + at);
     }
     float score = 0;
     EACH(i) score += query[i] * key[i];
