@@ -35,6 +35,9 @@ class MinGRUModel(GPT2):
         old = [layer for layer in self.modules() if isinstance(layer, nn.MultiHeadAttention)]
         self.replace_modules({layer: MinGRU(config.embed_dim) for layer in old})
 
+    def cache_shape(self) -> tuple[int, int, int]:
+        return 0, 0, 0
+
 
 def main() -> None:
     manual_seed(0)

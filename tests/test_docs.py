@@ -62,7 +62,7 @@ def test_the_api_page_names_all_that_is_exported(package):
     assert [name for name in exported if not re.search(rf"[`.]{name}[`(]", API)] == []
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "qwen3", "mistral", "gemma3_text", "gpt_neox"])
 def test_the_table_of_presets_is_true(family):
     model_class = registry.families[family].model_class
     for name in model_class.presets:

@@ -18,8 +18,8 @@ from tinygrad_gpt.tensor import (
     logaddexp, logcumsumexp, logsumexp, masked_fill, masked_select, matmul, maximum, mean, median, meshgrid, minimum,
     moveaxis, multinomial, nan_to_num, no_grad, nonzero, norm, normalize, one_hot, ones, ones_like, op, outer, pad,
     prod, rand, rand_like, randint, randn, randn_like, reciprocal, remainder, repeat_interleave, reshape, roll, rsqrt,
-    scatter, scatter_add, sigmoid, sign, sin, sinh, sort, split, sqrt, square, squeeze, stack, std, swapaxes, tan, tanh,
-    tile, topk, transpose, tril, triu, trunc, unflatten, unsqueeze, var, where, zeros, zeros_like,
+    scatter, scatter_add, sigmoid, sign, sin, sinh, solve_triangular, sort, split, sqrt, square, squeeze, stack, std,
+    swapaxes, tan, tanh, tile, topk, transpose, tril, triu, trunc, unflatten, unsqueeze, var, where, zeros, zeros_like,
 )
 from tinygrad_gpt.tensor.pytorch import add_spellings
 
@@ -45,6 +45,7 @@ __all__ = [  # noqa: RUF022
     "nan_to_num", "nn", "no_grad", "nonzero", "norm", "normalize", "one_hot", "ones", "ones_like", "op", "optim",
     "outer", "pad", "prod", "profile", "rand", "rand_like", "randint", "randn", "randn_like", "reciprocal", "reference",
     "remainder", "repeat_interleave", "reshape", "roll", "rsqrt", "scatter", "scatter_add", "sigmoid", "sign", "sin",
-    "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "swapaxes", "tan", "tanh", "tf32", "tile",
-    "topk", "transpose", "tril", "triu", "trunc", "unflatten", "unsqueeze", "var", "where", "zeros", "zeros_like",
+    "sinh", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "swapaxes", "tan", "tanh",
+    "tf32", "tile", "topk", "transpose", "tril", "triu", "trunc", "unflatten", "unsqueeze", "var", "where", "zeros",
+    "zeros_like",
 ]

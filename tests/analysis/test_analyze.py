@@ -143,10 +143,21 @@ def test_a_huge_model_allocates_nothing(tmp_path):
 
 def test_a_subclass_is_not_taken_for_its_parent():
     class Changed(GPT2):
-        pass
+        def __init__(self, config):
+            super().__init__(config)
+            self.extra = nn.Embedding(5, 16, padding_idx=0)
 
-    with pytest.raises(ValueError, match="not for Changed"):
-        analyze(Changed(tiny().config))
+    model = Changed(tiny().config)
+    assert analyze(model).parameters == model.num_parameters() and analyze(model).components["other"] == 5 * 16
+    model.__class__.cache_shape = lambda _: (0, 0, 0)
+    with pytest.raises(ValueError, match="not Changed"):
+        analyze(model)
+
+
+def test_a_window_shrinks_the_cache():
+    model = tiny("gemma3", max_seq_len=64)
+    model([1], cache=(cache := model.new_cache()))
+    assert analyze(model).kv_cache_bytes == cache.nbytes < analyze(model, attention_windows=None).kv_cache_bytes
 
 
 @pytest.fixture

@@ -22,7 +22,10 @@ def test_a_trace_has_every_activation_and_the_maps_that_made_them(kind):
     for name, weights in traced.attention.items():
         _, kv_heads, size = model.cache_shape()
         values = traced.activations.get(f"{name}.v_proj")
-        values = traced.activations[f"{name}.in_proj"].split(3, axis=-1)[2] if values is None else values
+        if values is None:  # in NeoX, each head's queries, keys and values lie together
+            values = traced.activations[f"{name}.in_proj"].reshape(2, 6, kv_heads if kind == "neox" else 1, 3, -1)[
+                ..., 2, :
+            ]
         values = values.numpy().reshape(2, 6, kv_heads, size).repeat(weights.shape[1] // kv_heads, axis=2)
         mixed = np.einsum("bhqk,bkhs->bqhs", weights.numpy(), values).reshape(2, 6, -1)
         out_proj = dict(model.named_modules())[name].out_proj

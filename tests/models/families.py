@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tinygrad_gpt.models import GPT2, Llama, Qwen2, Qwen3
+from tinygrad_gpt.models import GPT2, Gemma3, GPTNeoX, Llama, Mistral, Qwen2, Qwen3
 from tinygrad_gpt.text import ByteTokenizer
 
 SMALL = {"vocab_size": 50, "embed_dim": 16, "num_layers": 2, "max_seq_len": 8}
@@ -18,8 +18,22 @@ KINDS = {
     "llama3": (Llama, "llama-mini", {"head_dim": 16, "rope_base": 50.0, "rope_scaling": SCALING}),
     "qwen2": (Qwen2, "qwen2-mini", {}),
     "qwen3": (Qwen3, "qwen3-mini", {"head_dim": 6}),
+    "mistral": (Mistral, "mistral-mini", {"attention_windows": 3}),
+    "gemma3": (Gemma3, "gemma3-mini", {"attention_windows": (3, 0), "score_divisor": 9, "rope_scaling": {"factor": 4}}),
+    "neox": (GPTNeoX, "neox-mini", {"num_heads": 2, "rope_share": 0.5}),
 }
-KNOWN_TO_TRANSFORMERS = ["gpt2", "gpt2-no-bias", "llama", "llama-untied", "llama3", "qwen2", "qwen3"]
+KNOWN_TO_TRANSFORMERS = [
+    "gpt2",
+    "gpt2-no-bias",
+    "llama",
+    "llama-untied",
+    "llama3",
+    "qwen2",
+    "qwen3",
+    "mistral",
+    "gemma3",
+    "neox",
+]
 
 
 def tiny(kind="gpt2", **overrides):

@@ -166,7 +166,7 @@ def test_the_base_must_be_the_model_that_the_run_adapted(tmp_path, cli):
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("kind", ["gpt2", "llama-untied", "qwen3"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama-untied", "qwen3", "gemma3", "neox"])
 def test_peft_gives_the_logits_of_our_adapters(kind, tmp_path, cli, monkeypatch):
     peft, torch = pytest.importorskip("peft"), pytest.importorskip("torch")
     model = adapted(tmp_path, kind)
@@ -188,6 +188,7 @@ def test_peft_gives_the_logits_of_our_adapters(kind, tmp_path, cli, monkeypatch)
         ("llama", {"target_modules": ["up_proj"], "layers_to_transform": [1]}),
         ("llama", {"target_modules": ["model.layers.0.mlp.up_proj", "q_proj"], "layers_to_transform": [1]}),
         ("llama-untied", {"target_modules": r".*(lm_head|k_proj)"}),
+        ("neox", {"target_modules": ["query_key_value", "lm_head"]}),
     ],
 )
 def test_we_give_the_logits_of_pefts_adapters(kind, options, tmp_path):

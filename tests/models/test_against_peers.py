@@ -52,6 +52,21 @@ def test_pretrained_models(name, torch, transformers, tmp_path):
         assert transformers.AutoTokenizer.from_pretrained(tmp_path)(PROMPT).input_ids == prompt
 
 
+def test_pythia_is_as_close_to_exact_as_pytorch_is(torch, transformers, tmp_path):
+    """Its logits are around 1,000, and its attention magnifies rounding, so float64 is the yardstick."""
+    ours, folder = pretrained("EleutherAI/pythia-70m"), cached_folder("EleutherAI/pythia-70m")
+    theirs, ids = transformers.AutoModelForCausalLM.from_pretrained(folder), ours.tokenizer.encode(PROSE)
+    with torch.no_grad(), no_grad():
+        exact, rounded = (theirs.to(x)(torch.tensor([ids])).logits.numpy() for x in (torch.float64, torch.float32))
+        cache = ours.new_cache()
+        cached = [ours(chunk, cache=cache).numpy() for chunk in np.split(np.array(ids), [20, 21, 22, 25])]
+        for logits in (ours(ids).numpy(), np.concatenate(cached, axis=1)):
+            assert abs(logits - exact).mean() < 2 * abs(rounded - exact).mean()
+        prompt = ours.tokenizer.encode(PROMPT)
+        expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0].tolist()
+        assert ours.generate(prompt, 20, temperature=0) == expected
+
+
 def test_rounding_errors_are_of_pytorchs_size(torch, transformers):
     """Repetition makes GPT-2 magnify rounding: here transformers' own float32 logits are over 2e-3 from its float64."""
     ours = pretrained("openai-community/gpt2")
@@ -96,6 +111,25 @@ def random_settings(family, draw):
             "reorder_and_upcast_attn": [True],
             "attn_pdrop": [0.3],
         }
+    elif family == "gpt_neox":
+        sizes = {
+            "hidden_size": 8 * heads,
+            "num_attention_heads": heads,
+            "num_hidden_layers": 2,
+            "intermediate_size": 12,
+        }
+        options = {
+            "hidden_act": ["gelu_fast", "relu"],
+            "layer_norm_eps": [0.1],
+            "use_parallel_residual": [False],
+            "attention_bias": [False],
+            "tie_word_embeddings": [True],
+            "rotary_pct": [0.5, 0.8, 1],
+            "rotary_emb_base": [5],
+            "rope_theta": [3.0],
+            "partial_rotary_factor": [0.75],
+            "rope_parameters": [{"rope_theta": 30.0}, {"rope_type": "default", "partial_rotary_factor": 0.5}],
+        }
     else:
         sizes = {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": 2, "intermediate_size": 12}
         options = {
@@ -112,6 +146,23 @@ def random_settings(family, draw):
             options["pretraining_tp"] = [2]
             options["rope_scaling"] += [{"rope_type": "llama3", **SCALING}] * 2
             options["rope_parameters"] += [{"rope_type": "llama3", "rope_theta": 20.0, **SCALING}]
+            options["rope_scaling"] += [{"type": "linear", "factor": 3.0}]
+        elif family == "mistral":
+            sizes["num_key_value_heads"] = heads
+            options |= {"num_key_value_heads": [1], "sliding_window": [1, 3, 3, None]}
+        elif family == "gemma3_text":
+            sizes |= {"num_key_value_heads": heads, "num_hidden_layers": 7, "sliding_window": 3}
+            local, linear = {"rope_type": "default", "rope_theta": 4.0}, {"rope_type": "linear", "factor": 8.0}
+            options |= {
+                "num_key_value_heads": [1],
+                "rope_parameters": [{"sliding_attention": local, "full_attention": linear | {"rope_theta": 9.0}}],
+                "rope_scaling": [None, linear | {"factor": 2.0}],
+                "rope_local_base_freq": [7.0],
+                "query_pre_attn_scalar": [5],
+                "sliding_window_pattern": [1, 2, 9],
+                "layer_types": [draw.choices(["sliding_attention", "full_attention"], k=7)],
+                "final_logit_softcapping": [None],
+            }
         else:
             sizes["num_key_value_heads"] = heads
             options |= {"sliding_window": [2, None], "max_window_layers": [0], "use_sliding_window": [False]}
@@ -121,14 +172,21 @@ def random_settings(family, draw):
 
 UNIMPLEMENTED = {
     "gpt2": [{"scale_attn_weights": False}, {"scale_attn_by_inverse_layer_idx": True}, {"is_causal": False}],
-    "llama": [{"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {"hidden_act": "gelu"}, {"is_causal": False}],
+    "llama": [{"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, {"hidden_act": "gelu"}, {"is_causal": False}],
     "qwen2": [{"use_sliding_window": True}, {"layer_types": ["sliding_attention"] * 2}],
     "qwen3": [{"attention_bias": True}, {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}],
+    "mistral": [{"layer_types": ["full_attention"] * 2}, {"sliding_window": 0}, {"sliding_window": -1}],
+    "gemma3_text": [
+        *({key: 30.0} for key in ("final_logit_softcapping", "attn_logit_softcapping")),
+        *({"use_bidirectional_attention": True}, {"layer_types": ["chunked_attention"] * 7}, {"sliding_window": None}),
+    ],
+    "gpt_neox": [{"rope_scaling": {"type": "linear", "factor": 2.0}}, {"hidden_act": "mish"}, {"hidden_size": 0}],
 }
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), [(family, seed) for family in UNIMPLEMENTED for seed in range(8 if "qwen" in family else 24)]
+    ("family", "seed"),
+    [(family, seed) for family in UNIMPLEMENTED for seed in range(24 if family in ("gpt2", "llama") else 8)],
 )
 def test_random_configs_give_transformers_logits_or_are_refused_by_name(family, seed, torch, transformers, tmp_path):
     draw, ids, open_theirs = random.Random(seed), some_ids(2, 8), transformers.AutoModelForCausalLM
@@ -137,8 +195,8 @@ def test_random_configs_give_transformers_logits_or_are_refused_by_name(family, 
     state = open_theirs.from_config(transformers.AutoConfig.from_pretrained(tmp_path)).state_dict()
     rng = np.random.default_rng(seed)
     arrays = {name: rng.normal(0, 0.4, tensor.shape).astype(np.float32) for name, tensor in state.items()}
-    if settings.get("tie_word_embeddings", family == "gpt2"):  # the file may hold either name, or both
-        embedding = next(name for name in arrays if "wte" in name or "embed_tokens" in name)
+    if settings.get("tie_word_embeddings", family in ("gpt2", "gemma3_text")):  # the file may hold either name, or both
+        embedding = next(name for name in arrays if "wte" in name or "embed_" in name)
         arrays.pop(draw.choice([embedding, "lm_head.weight", *[None] * (family == "llama")]), None)
     save_file(arrays, tmp_path / "model.safetensors", {"format": "pt"})
     logits = load_model(tmp_path)(ids).numpy()

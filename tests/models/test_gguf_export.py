@@ -46,7 +46,14 @@ def test_layouts_and_dtypes(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("post-norm", "activation='relu'"), ("no-positions", "positions='none'"), ("llama-variant", "squared_relu")],
+    [
+        ("post-norm", "activation='relu'"),
+        ("no-positions", "positions='none'"),
+        ("llama-variant", "squared_relu"),
+        ("mistral", "attention_windows"),
+        ("gemma3", "not implemented for Gemma3"),
+        ("neox", "not implemented for GPTNeoX"),
+    ],
 )
 def test_what_llama_cpp_cannot_run_is_refused_with_the_reason(kind, reason, tmp_path):
     with pytest.raises(ValueError, match=reason):
@@ -83,9 +90,9 @@ def llama_server(path):
 
 @pytest.mark.peers
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server")
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "llama-untied", "llama3", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "llama-untied", "llama3", "qwen2", "qwen3", "mistral"])
 def test_llama_cpp_reads_a_conversation_and_answers_as_we_do(kind, tmp_path):
-    model, messages = with_bytes(kind), conversation("Café 你好, 12")
+    model, messages = with_bytes(kind, attention_windows=None), conversation("Café 你好, 12")
     model.tokenizer = with_template(model.tokenizer)
     export_gguf(model, tmp_path / "out")
     prompt = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True)

@@ -19,8 +19,8 @@ def remarks_on(anatomy: Anatomy) -> Iterator[str]:
     if not 16 <= width / layers <= 256:
         shape = "deep and narrow" if width / layers < 16 else "wide and shallow"
         yield f"It is {shape}: the width is {width / layers:,.0f} times the depth, where 30 to 130 is usual."
-    if not 2 <= config.ff_size / width <= 8:
-        yield f"The feed-forward layer is {config.ff_size / width:.1f} times the width; 4 is usual, or 2.7 with a gate."
+    if not 2 <= (ratio := anatomy.ff_size / width) <= 8:
+        yield f"The feed-forward layer is {ratio:.1f} times the width; 4 is usual, or 2.7 with a gate."
     vocabulary = anatomy.components["token_embedding"] + anatomy.components["head"]
     if vocabulary > 0.4 * anatomy.parameters:
         remedy = "a smaller one" if anatomy.tied else "a smaller one, or tying,"
@@ -30,7 +30,7 @@ def remarks_on(anatomy: Anatomy) -> Iterator[str]:
         yield f"A vocabulary of {config.vocab_size:,} is no multiple of 8; tensor cores prefer one such as {padded:,}."
     if anatomy.flops(config.max_seq_len) > 2 * anatomy.flops(0):
         yield f"At the full context of {config.max_seq_len:,}, attention takes more FLOPs than the blocks' matrices."
-    if (cache := config.max_seq_len * anatomy.kv_values_per_token) > anatomy.parameters:
+    if (cache := anatomy.kv_values(config.max_seq_len)) > anatomy.parameters:
         yield f"The KV cache of one full sequence is {cache / anatomy.parameters:,.1f} times the size of the weights."
     if not getattr(config, "norm_first", True):
         yield "Post-norm stacks are harder to train as they get deeper, and may need a lower rate."

@@ -1,4 +1,4 @@
-"""`analyze`: what a model would cost, by formula. Nothing is allocated, so size does not matter."""
+"""`analyze`: what a model would cost, from its shapes. No weight is allocated, so size does not matter."""
 
 import dataclasses
 import math
@@ -7,15 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinygrad_gpt.analysis.anatomy import Anatomy, optimizer_bytes
-from tinygrad_gpt.analysis.configs import find_config
+from tinygrad_gpt.analysis.anatomy import optimizer_bytes
+from tinygrad_gpt.analysis.configs import anatomy_of, find_blueprint
 from tinygrad_gpt.analysis.remarks import remarks_on
 from tinygrad_gpt.analysis.speed import CARDS, Hardware, Speed, find_hardware, speed_on
 from tinygrad_gpt.generation.sampling import check_count
-from tinygrad_gpt.models import GPT2Config, LlamaConfig, Qwen2Config, Qwen3Config
 from tinygrad_gpt.models.config import unknown_name
 
-FAMILIES = {GPT2Config: "GPT-2", Qwen2Config: "Qwen2", Qwen3Config: "Qwen3", LlamaConfig: "Llama"}
 VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 TOKENS_PER_PARAMETER = 20  # the Chinchilla rule of thumb for the best loss at a fixed amount of compute
 LARGEST_SIZE = 10**12
@@ -68,13 +66,14 @@ def analyze(
     hardware: Sequence[str | Hardware] | str | Hardware = tuple(CARDS),
     **overrides: Any,
 ) -> Analysis:
-    """`source` is a preset's name, a config, a model, a config.json, a folder or a hub id, of GPT-2 or Llama.
+    """`source` is a preset's name, a config, a model, a config.json, a folder or a hub id, of any family.
 
     `context` is the model's whole context by default. Overrides change the config: `num_layers=24`.
     """
     if dtype not in VALUE_BYTES:
         raise unknown_name("dtype", dtype, VALUE_BYTES)
-    config, value_bytes = find_config(source).replace(**overrides), VALUE_BYTES[dtype]
+    blueprint, value_bytes = find_blueprint(source).replace(**overrides), VALUE_BYTES[dtype]
+    config = blueprint.config
     fields = dataclasses.asdict(config)
     context = config.max_seq_len if context is None else context
     sizes = {name: size for name, size in fields.items() if type(size) is int and size > 0}
@@ -83,12 +82,12 @@ def analyze(
     if context > config.max_seq_len:
         raise ValueError(f"a context of {context} exceeds the model's {config.max_seq_len}; raise max_seq_len too")
 
-    anatomy, tokens = Anatomy(config), batch_size * context
-    family = next(name for kind, name in FAMILIES.items() if isinstance(config, kind))
+    anatomy, tokens = anatomy_of(blueprint), batch_size * context
+    family = blueprint.model_class.__name__.replace("GPT2", "GPT-2")
     given = [hardware] if isinstance(hardware, str | Hardware) else hardware
     machines = [find_hardware(one, value_bytes) if isinstance(one, str) else one for one in given]
     weight_bytes = anatomy.parameters * value_bytes
-    kv_cache_bytes = tokens * anatomy.kv_values_per_token * value_bytes
+    kv_cache_bytes = batch_size * anatomy.kv_values(context) * value_bytes
     flops = round(anatomy.flops((context + 1) / 2)) + 2 * anatomy.head.weights  # on average, a token sees half
     return Analysis(
         name=os.fspath(source) if isinstance(source, str | os.PathLike) else family,
@@ -102,7 +101,7 @@ def analyze(
         tying_saves=anatomy.head.weights if anatomy.tied else 0,
         kv_heads=anatomy.kv_heads,
         head_dim=anatomy.head_dim,
-        ff_dim=config.ff_size,
+        ff_dim=anatomy.ff_size,
         score_scale=anatomy.head_dim**-0.5,
         kv_values_per_token=anatomy.kv_values_per_token,
         kv_cache_bytes=kv_cache_bytes,

@@ -47,7 +47,7 @@ def speed_on(hardware: Hardware, anatomy: Anatomy, value_bytes: int, batch_size:
     """Prefill reads prompts that fill the context. Decode adds the last token to each."""
     head_flops = 2 * anatomy.head.weights  # once a row: only a prompt's last token needs logits
     # Either pass reads each matrix once, and writes or reads the whole cache. An embedding is only looked up in.
-    values = anatomy.block_weights + anatomy.head.weights + batch_size * context * anatomy.kv_values_per_token
+    values = anatomy.block_weights + anatomy.head.weights + batch_size * anatomy.kv_values(context)
     moving = values * value_bytes / hardware.bandwidth
 
     def bound(tokens: int, flops: float) -> Bound:

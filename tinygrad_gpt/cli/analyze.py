@@ -13,7 +13,7 @@ Size = Annotated[int | None, Option(metavar="N", help="Replaces this field of th
 
 def command(
     sources: Annotated[
-        list[str], Argument(metavar="MODEL|PRESET|config.json...", help="Of GPT-2 or Llama. Several are compared.")
+        list[str], Argument(metavar="MODEL|PRESET|config.json...", help="Of any family. Several are compared.")
     ],
     num_layers: Size = None,
     num_heads: Size = None,
@@ -37,7 +37,7 @@ def command(
 ) -> None:
     """Count parameters, and estimate memory, FLOPs and speed. No weights are loaded."""
     from tinygrad_gpt.analysis import Hardware, analyze
-    from tinygrad_gpt.analysis.configs import find_config
+    from tinygrad_gpt.analysis.configs import find_blueprint
     from tinygrad_gpt.analysis.speed import CARDS
     from tinygrad_gpt.analysis.table import comparison
     from tinygrad_gpt.training.recipe import parse_assignment
@@ -55,7 +55,7 @@ def command(
 
     analyses = []
     for source in sources:
-        config = find_config(source).replace(**overrides)
+        config = find_blueprint(source).replace(**overrides)
         analysis = analyze(config, dtype=dtype, batch_size=batch_size, context=context, hardware=machines or [*CARDS])
         analyses.append(dataclasses.replace(analysis, name=source))
     objects = [{"format": options.JSON_FORMAT, **dataclasses.asdict(analysis)} for analysis in analyses]

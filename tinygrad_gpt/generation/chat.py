@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_gpt.generation import request
 from tinygrad_gpt.generation.loop import Generation
 from tinygrad_gpt.generation.sampling import check_count
-from tinygrad_gpt.nn import KVCache, evaluating
+from tinygrad_gpt.nn import KVCache, evaluating, lora
 from tinygrad_gpt.tensor import Tensor, no_grad
 from tinygrad_gpt.text import TextStream
 from tinygrad_gpt.text.chat import ChatFormat
@@ -92,7 +92,8 @@ class Chat:
         A template may rewrite earlier turns, so only the ids that the two have in common are kept.
         """
         known, self._cached_ids = self._cached_ids, []
-        before, self._cached_from = self._cached_from, _state_of([vars(layer) for layer in self.model.modules()])
+        state = _state_of([lora.is_disabled.get(), *map(vars, self.model.modules())])
+        before, self._cached_from = self._cached_from, state
         if before != self._cached_from or self._cache is None or self._cache.capacity < room:
             self._cache, known = request.cache_for(self.model, 1, max(FIRST_CAPACITY, 2 * room)), []
         if (cache := self._cache) is not None:

@@ -21,7 +21,7 @@ from tinygrad_gpt.kernels.capture.calls import Recordings
 from tinygrad_gpt.kernels.loading import SLOWER
 from tinygrad_gpt.kernels.state import this_thread
 from tinygrad_gpt.kernels.untouched import Untouched
-from tinygrad_gpt.nn import KVCache, evaluating
+from tinygrad_gpt.nn import KVCache, evaluating, lora
 from tinygrad_gpt.nn.cache import PADDING
 from tinygrad_gpt.tensor import Tensor, capture, no_grad
 from tinygrad_gpt.tensor.operation import routine
@@ -161,7 +161,9 @@ class CapturedDecoder(Decoder):
 
     def add_tokens(self, rows: Sequence[Row], left: int) -> None:
         state, recorded = context(), self.recorded  # the caller of `stream` may have changed anything since
-        if recorded and (state.watchers or state.reference or not recorded.untouched.is_current()):
+        if recorded and (
+            state.watchers or state.reference or lora.is_disabled.get() or not recorded.untouched.is_current()
+        ):
             self.recorded = None
         if self.ahead and not (self.recorded and self.recorded.untouched.has_same_values(self.ran_at)):
             self._take_back(rows)

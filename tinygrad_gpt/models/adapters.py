@@ -113,7 +113,8 @@ def _read_adapters(model: nn.Module, config: Mapping[str, Any], weights: StoredW
     """The two matrices and the scale for each Linear. Every stored tensor must find its place."""
     adapters, unread = {}, dict(weights.shapes)
     for linear, own_name in nn.lora.adaptable(model).items():
-        name = _stored_name(model, own_name)
+        older = _format_of(model).locate(f"{own_name}.weight").name.removesuffix(".weight")
+        name = older if f"{PREFIX}{older}.lora_A.weight" in unread else _stored_name(model, own_name)
         a, b, copy = (f"{PREFIX}{name}.{part}.weight" for part in ("lora_A", "lora_B", "base_layer"))
         if a not in unread or b not in unread:
             continue
@@ -183,7 +184,7 @@ def write(model: Any, folder: Path, base: Source) -> None:
         raise ValueError("this model has no LoRA adapters; add them with nn.add_lora, or use save_pretrained")
     if trained := next((n for n, p in model.named_parameters() if p.requires_grad and ".lora_" not in n), None):
         raise ValueError(f"{trained} is trained too, and an adapter would leave it out; use save_pretrained")
-    if any(family.model_class is type(model) for family in registry.families.values()):
+    if registry.family_of(model):
         rebuilding.checked(model)
     sources.check_name(folder)
     if (folder / "config.json").exists():
@@ -229,9 +230,10 @@ def _config_of(model: nn.Module, adapters: Mapping[str, nn.LoRALinear], folder: 
 
 
 def _format_of(model: Any) -> Format:
-    format = registry.family_formats().get(type(model))
-    return format if format and format.can_express(model.config) else Format()
+    return family.for_config(model.config).format if (family := registry.family_of(model)) else Format()
 
 
 def _stored_name(model: nn.Module, name: str) -> str:
-    return _format_of(model).locate(f"{name}.weight").name.removesuffix(".weight")
+    """transformers 5 calls every head `lm_head`, whatever its name in the files."""
+    stored = _format_of(model).locate(f"{name}.weight").name.removesuffix(".weight")
+    return "lm_head" if name == "head" != stored else stored

@@ -86,6 +86,13 @@ class Config:
         for name, value in fields_of(self).items():
             object.__setattr__(self, name, checked(name, value, hints[name]))
 
+    @classmethod
+    def or_default(cls, config: object) -> Self:
+        """What a model's constructor was given, or the defaults for None."""
+        if config is not None and not isinstance(config, cls):
+            raise TypeError(f"the model takes a {cls.__name__}, not {config!r}; see from_preset and from_pretrained")
+        return config or cls()
+
     def replace(self, /, **changes: Any) -> Self:
         return replaced(self, changes)
 

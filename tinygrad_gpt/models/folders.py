@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,7 +63,9 @@ def _load(wanted: type | None, folder: Path, source: Source, overrides: Mapping[
             model = rebuilding.skeleton(wanted, None if fields is None else family.format.overridden(fields, overrides))
         _fill(model, weights, family.format)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"cannot load {source}: {error}") from None
+        named = {ours: key for ours, key in family.format.keys.items() if re.search(rf"\b{ours}\b", str(error))}
+        keys = "".join(f". Its config.json gives {ours} as {key}" for ours, key in named.items() if ours != key)
+        raise ValueError(f"cannot load {source}: {error}{keys}") from None
     read_metadata(model, folder, family.format.unused(settings))
     return model.eval()
 
@@ -106,8 +109,7 @@ def read_settings_file(path: Path, source: Source) -> tuple[dict[str, Any], Fami
     if model_type not in families:
         raise ValueError(
             f"{source} holds a model of type {model_type!r}, and the known ones are {', '.join(families)}. "
-            "If it is your own, import the module with its @register_model first; a command does that with "
-            "--import FILE"
+            "To add one, import the module with its @register_model first; a command does that with --import FILE"
         )
     return settings, families[model_type]
 
@@ -115,7 +117,7 @@ def read_settings_file(path: Path, source: Source) -> tuple[dict[str, Any], Fami
 def _fill(model: Any, weights: StoredWeights, format: Format) -> None:
     state = model.named_state()
     places = {name: format.locate(name) for name in state}
-    spelled = format.to_read(weights.shapes, model.config)
+    spelled = format.to_read(weights, model)
     check_state(
         {name: weights.shapes[stored] for name, stored in spelled.items()},
         {place.name: state[name].detach().T if place.transposed else state[name] for name, place in places.items()},

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_gpt.models import rebuilding
-from tinygrad_gpt.models.config import unknown_name
+from tinygrad_gpt.models.config import config_class_of, unknown_name
 from tinygrad_gpt.models.formats import FamilyFormat
 from tinygrad_gpt.models.language_model import LanguageModel
 from tinygrad_gpt.models.metadata import special_tokens, write_metadata
-from tinygrad_gpt.models.registry import family_formats
+from tinygrad_gpt.models.registry import families
 from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.text.chat import END_OF_ANSWER
 from tinygrad_gpt.text.sources import Source
@@ -69,15 +69,16 @@ def export_gguf(model: LanguageModel, path: Source, dtype: str = "float32") -> N
 
 
 def _check_expressible(model: LanguageModel) -> tuple[FamilyFormat, Any, Tokenizer]:
-    if (format := family_formats().get(type(model))) is None:
-        known = ", ".join(kind.__name__ for kind in family_formats())
-        raise ValueError(f"llama.cpp has no architecture for {type(model).__name__}; only {known} export")
+    formats = {x.model_class: x.format for x in families.values() if "gguf_architecture" in vars(type(x.format))}
+    if not isinstance(format := formats.get(type(model)), FamilyFormat):
+        known = ", ".join(kind.__name__ for kind in formats)
+        raise ValueError(f"GGUF export is not implemented for {type(model).__name__}, only for {known}")
     if model.quantized:
         raise ValueError("our int8 layout is not llama.cpp's; export the float model with dtype q8_0")
     _, config = rebuilding.checked(model)
-    for name, value in format.gguf_only_values.items():
-        if (actual := getattr(config, name)) != value:
-            raise ValueError(f"llama.cpp cannot run a {type(model).__name__} with {name}={actual!r}, only {value!r}")
+    varied = [name for name, value in format.gguf_only_values.items() if getattr(config, name) != value]
+    for name in varied + format.beyond(config, config_class_of(type(model))):
+        raise ValueError(f"llama.cpp cannot run a {type(model).__name__} with {name}={getattr(config, name)!r}")
     if model.tokenizer is None:
         raise ValueError("a GGUF file holds the tokenizer, and this model has none; set model.tokenizer")
     if model.tokenizer.vocab_size > model.config.vocab_size:

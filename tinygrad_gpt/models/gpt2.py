@@ -9,7 +9,9 @@ from typing import ClassVar, Literal
 
 from tinygrad_gpt import nn
 from tinygrad_gpt.models.config import BelowOne, Config, Count, Rate, Windows, unknown_name
+from tinygrad_gpt.models.gpt2_format import GPT2Format
 from tinygrad_gpt.models.language_model import LanguageModel
+from tinygrad_gpt.models.registry import register_model
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.transformer import ACTIVATIONS
 from tinygrad_gpt.tensor import Tensor
@@ -51,6 +53,7 @@ class GPT2Config(Config):
         return self.dropout if rate is None else rate
 
 
+@register_model("gpt2", GPT2Format)
 class GPT2(LanguageModel):
     config: GPT2Config
     presets: ClassVar = {
@@ -71,9 +74,7 @@ class GPT2(LanguageModel):
     }
 
     def __init__(self, config: GPT2Config | None = None) -> None:
-        if not isinstance(config, GPT2Config | None):
-            raise TypeError(f"GPT2 takes a GPT2Config, not {config!r}; see GPT2.from_preset and GPT2.from_pretrained")
-        self.config = config = config or GPT2Config()
+        self.config = config = GPT2Config.or_default(config)
         with nn.init.skipped():
             self.token_embedding = nn.Embedding(config.vocab_size, config.embed_dim)
             if config.positions == "learned":

@@ -1,19 +1,23 @@
 """GPT-2 as transformers stores it, and as llama.cpp does."""
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_gpt.models.formats import FamilyFormat, Stored
-from tinygrad_gpt.models.gpt2 import GPT2Config
 from tinygrad_gpt.models.weights import StoredWeights
+from tinygrad_gpt.nn import Module
+
+if TYPE_CHECKING:
+    from tinygrad_gpt.models.gpt2 import GPT2Config
 
 
 class GPT2Format(FamilyFormat):
     architecture = "GPT2LMHeadModel"
-    only_values: ClassVar = {"norm_first": True, "positions": "learned", "attention_windows": None}
     keys: ClassVar = {
         "vocab_size": "vocab_size",
         "embed_dim": "n_embd",
@@ -24,6 +28,7 @@ class GPT2Format(FamilyFormat):
         "dropout": "resid_pdrop",
         "layer_norm_eps": "layer_norm_epsilon",
         "bias": "bias",
+        "activation": "activation_function",
     }
     defaults: ClassVar = {"resid_pdrop": 0.1}
     fixed: ClassVar = {
@@ -38,16 +43,13 @@ class GPT2Format(FamilyFormat):
         "max_position_embeddings": "n_positions",
     }
     dropouts: ClassVar = {"attention_dropout": "attn_pdrop", "embedding_dropout": "embd_pdrop"}
-    other_keys = ("activation_function", *aliases, *dropouts.values())
+    other_keys, other_fields = (*aliases, *dropouts.values()), (*dropouts,)
     harmless = ("summary_*", "n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn")
-    activations: ClassVar = {  # theirs to ours, since they have several names for one
-        **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
-        **{"gelu": "gelu", "relu": "relu", "relu2": "squared_relu", "silu": "silu", "swish": "silu"},
-    }
     modules: ClassVar = {
         "token_embedding": "transformer.wte",
         "position_embedding": "transformer.wpe",
         "norm": "transformer.ln_f",
+        "head": "lm_head",
         "attention_norm": "ln_1",
         "attention.in_proj": "attn.c_attn",
         "attention.out_proj": "attn.c_proj",
@@ -58,26 +60,20 @@ class GPT2Format(FamilyFormat):
     block_prefix = "transformer.h"
     constants = (".attn.bias", ".attn.masked_bias")  # causal masks
     gguf_architecture = "gpt2"
-    gguf_only_values: ClassVar = {"activation": "gelu_tanh", **only_values}
+    gguf_only_values: ClassVar = {"activation": "gelu_tanh"}
 
     def write_config(self, model_type: str, config: GPT2Config) -> dict[str, Any]:
-        activation = next(theirs for theirs, ours in self.activations.items() if ours == config.activation)
         dropouts = {theirs: config.dropout_or(getattr(config, ours)) for ours, theirs in self.dropouts.items()}
-        return super().write_config(model_type, config) | {"activation_function": activation, **dropouts}
+        return super().write_config(model_type, config) | dropouts
 
     def read_config(self, settings: Mapping[str, Any], weights: StoredWeights | None) -> dict[str, Any]:
         settings = {**settings, **{own: settings[alias] for alias, own in self.aliases.items() if alias in settings}}
-        fields, activation = super().read_config(settings, weights), settings.get("activation_function", "gelu_new")
-        if activation not in self.activations:
-            raise ValueError(f"its activation_function {activation!r} is not one of {', '.join(self.activations)}")
+        fields = super().read_config(settings, weights)
         if not fields.get("bias", True) and weights:  # transformers ignores this key, and may have trained the zeros
             biases = [name for name in weights.shapes if name.endswith(".bias") and not name.endswith(self.constants)]
             fields["bias"] = any(weights.read(name).any() for name in biases)
-        if weights and self.has_own_head(weights):
-            raise ValueError("its lm_head.weight differs from its wte.weight, and only a tied head is implemented")
         rates = {ours: settings.get(theirs, 0.1) for ours, theirs in self.dropouts.items()}
-        fields |= {name: rate for name, rate in rates.items() if rate != fields["dropout"]}
-        return fields | {"activation": self.activations[activation]}
+        return fields | {name: rate for name, rate in rates.items() if rate != fields["dropout"]}
 
     def overridden(self, fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
         """A new `dropout` is meant for all three places."""
@@ -87,8 +83,9 @@ class GPT2Format(FamilyFormat):
         is_linear = name.endswith(("_proj.weight", "up.weight", "down.weight"))
         return super().locate(name)._replace(transposed=is_linear)  # their Conv1D holds (in, out), a Linear (out, in)
 
-    def to_read(self, stored_names: Collection[str], config: GPT2Config) -> dict[str, str]:
-        return super().to_read([name for name in stored_names if config.bias or not name.endswith(".bias")], config)
+    def to_read(self, weights: StoredWeights, model: Module) -> dict[str, str]:
+        names, has_bias = super().to_read(weights, model), vars(model)["config"].bias
+        return {name: stored for name, stored in names.items() if has_bias or not name.endswith(".bias")}
 
     def with_fillers(self, name: str, array: NDArray[Any], config: GPT2Config) -> Iterator[tuple[str, NDArray[Any]]]:
         yield name, array

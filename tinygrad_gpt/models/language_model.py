@@ -108,12 +108,31 @@ class LanguageModel(nn.Module):
             logits: Tensor = self.head(x)
         return logits
 
-    def loss(
-        self, ids: Operand, targets: Operand, *, mask: Operand | None = None, documents: Operand | None = None
+    def hidden_states(
+        self,
+        ids: Operand,
+        *,
+        cache: nn.KVCache | None = None,
+        mask: Operand | None = None,
+        documents: Operand | None = None,
     ) -> Tensor:
-        """Mean cross-entropy. `targets` are the ids already shifted by one, with -100 where there is none.
+        """(batch, time) -> (batch, time, width): what the head reads. The options are those of `forward`."""
+        with nullcontext() if cache is None else cache.undone_on_error():
+            return self._features_of(ids, cache, mask, documents)[0]
 
-        Padding, where `mask` is False, has no target either.
+    def loss(
+        self,
+        ids: Operand,
+        targets: Operand,
+        *,
+        mask: Operand | None = None,
+        documents: Operand | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """Cross-entropy. `targets` are the ids already shifted by one, with -100 where there is none.
+
+        Padding, where `mask` is False, has no target either. `reduction` may also be "sum", or "none" for the loss of
+        each token, (batch, time), which is 0 where there is no target.
         """
         ids, targets = self._as_batch(ids), self._as_batch(targets, "target", ignore=IGNORE_INDEX)
         if ids.shape != targets.shape:
@@ -121,6 +140,8 @@ class LanguageModel(nn.Module):
         if mask is not None and (real := Tensor(mask, dtype=bool, device=ids.device)).size == ids.size:
             targets = where(real.reshape(ids.shape), targets, IGNORE_INDEX)
         given = {name: value for name, value in (("mask", mask), ("documents", documents)) if value is not None}
+        if reduction != "mean":
+            return F.cross_entropy(self(ids, **given), targets, axis=-1, reduction=reduction)
         loss: Tensor = next_token_loss(self, ids, targets, given)
         return loss
 

@@ -8,9 +8,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Literal
 
 from tinygrad_gpt import nn
-from tinygrad_gpt.models import llama3
 from tinygrad_gpt.models.config import BelowOne, Config, Count, Rate, Windows
 from tinygrad_gpt.models.language_model import LanguageModel
+from tinygrad_gpt.models.llama_format import LlamaFormat
+from tinygrad_gpt.models.registry import register_model
+from tinygrad_gpt.models.rope_scaling import scaled_frequencies, type_of
 from tinygrad_gpt.nn.functional.positions import Rotation
 from tinygrad_gpt.tensor import Tensor
 
@@ -27,7 +29,7 @@ class LlamaConfig(Config):
     num_kv_heads: Count | None = None  # num_heads
     head_dim: Count | None = None  # embed_dim / num_heads
     ff_dim: Count | None = None  # as many weights as an ungated layer of 4 * embed_dim
-    feed_forward: Literal["swiglu", "squared_relu"] = "swiglu"  # squared_relu has no gate
+    feed_forward: Literal["swiglu", "geglu", "squared_relu"] = "swiglu"  # squared_relu has no gate
     dropout: BelowOne = 0.0  # of the attention weights
     rope_base: Rate = 10000.0
     norm_eps: Rate = 1e-5
@@ -36,7 +38,7 @@ class LlamaConfig(Config):
     tie_embeddings: bool = True
     zero_init: bool = False  # start each block's output projections, and an untied head, at zero
     embedding_std: Rate = 0.02
-    rope_scaling: dict[str, float] | None = None  # Llama 3's: see llama3.py
+    rope_scaling: dict[str, float] | None = None  # see rope_scaling.py
     _: KW_ONLY
     attention_windows: Windows | None = None  # a sliding window for each layer in turn; 0 is none
     qkv_bias: ClassVar[bool] = False
@@ -50,13 +52,13 @@ class LlamaConfig(Config):
         if self.head_size % 2:
             raise ValueError(f"rotary positions turn pairs, so the head size must be even; got {self.head_size}")
         if self.rope_scaling is not None:
-            llama3.check_scaling(self.rope_scaling)
+            type_of(self.rope_scaling)
 
     @property
     def rope_frequencies(self) -> list[float] | None:
         """None stands for the usual ones, which follow from `rope_base`."""
         scaling = self.rope_scaling
-        return llama3.scaled_frequencies(self.head_size, self.rope_base, scaling).tolist() if scaling else None
+        return scaled_frequencies(self.head_size, self.rope_base, scaling).tolist() if scaling else None
 
     @property
     def kv_heads(self) -> int:
@@ -69,7 +71,7 @@ class LlamaConfig(Config):
     @property
     def ff_size(self) -> int:
         gated = -(-self.embed_dim // 12) * 32  # 8 / 3 of the width, up to a multiple of 32
-        return self.ff_dim or (gated if self.feed_forward == "swiglu" else 4 * self.embed_dim)
+        return self.ff_dim or (4 * self.embed_dim if self.feed_forward == "squared_relu" else gated)
 
 
 class LlamaBlock(nn.Module):
@@ -87,11 +89,14 @@ class LlamaBlock(nn.Module):
             norm_gain=config.norm_gain,
         )
         self.feed_forward_norm = nn.RMSNorm(config.embed_dim, config.norm_eps, config.norm_gain)
-        self.feed_forward = (
-            nn.SwiGLU(config.embed_dim, config.ff_size)
-            if config.feed_forward == "swiglu"
-            else nn.FeedForward(config.embed_dim, config.ff_size, config.feed_forward, bias=False)
-        )
+        if config.feed_forward == "squared_relu":
+            self.feed_forward: nn.FeedForward | nn.SwiGLU = nn.FeedForward(
+                config.embed_dim, config.ff_size, "squared_relu", bias=False
+            )
+        else:
+            self.feed_forward = (nn.GeGLU if config.feed_forward == "geglu" else nn.SwiGLU)(
+                config.embed_dim, config.ff_size
+            )
 
     def forward(
         self, x: Tensor, rotation: Rotation, mask: Tensor | None = None, cache: nn.LayerCache | None = None
@@ -100,9 +105,11 @@ class LlamaBlock(nn.Module):
         return x + self.feed_forward(self.feed_forward_norm(x))
 
 
+@register_model("llama", LlamaFormat)
 class Llama(LanguageModel):
     config: LlamaConfig
     config_class: ClassVar[type[LlamaConfig]] = LlamaConfig
+    block_class: ClassVar[type[LlamaBlock]] = LlamaBlock
     presets: ClassVar = {
         "llama-mini": LlamaConfig(
             vocab_size=256, embed_dim=128, num_heads=4, num_kv_heads=2, num_layers=4, max_seq_len=64
@@ -111,16 +118,11 @@ class Llama(LanguageModel):
     }
 
     def __init__(self, config: LlamaConfig | None = None) -> None:
-        name, kind = type(self).__name__, self.config_class
-        if not isinstance(config, kind | None):
-            raise TypeError(
-                f"{name} takes a {kind.__name__}, not {config!r}; see {name}.from_preset and from_pretrained"
-            )
-        self.config = config = config or kind()
+        self.config = config = self.config_class.or_default(config)
         with nn.init.skipped():
             self.token_embedding = nn.Embedding(config.vocab_size, config.embed_dim)
             self.rotary = nn.RotaryEmbedding(config.head_size, config.rope_base, frequencies=config.rope_frequencies)
-            self.blocks = nn.ModuleList(blocks := [LlamaBlock(config) for _ in range(config.num_layers)])
+            self.blocks = nn.ModuleList(blocks := [self.block_class(config) for _ in range(config.num_layers)])
             self.norm = nn.RMSNorm(config.embed_dim, config.norm_eps, config.norm_gain)
             self.head = nn.Linear(config.embed_dim, config.vocab_size, bias=False)
         for block, window in zip(blocks, itertools.cycle(config.attention_windows or ())):

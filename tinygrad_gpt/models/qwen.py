@@ -1,10 +1,14 @@
 """Qwen2 is Llama with a bias on the queries, keys and values. Qwen3 has an RMS norm on queries and keys instead."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tinygrad_gpt.models.config import Rate
 from tinygrad_gpt.models.llama import Llama, LlamaConfig
+from tinygrad_gpt.models.llama_format import LlamaFormat
+from tinygrad_gpt.models.registry import register_model
+from tinygrad_gpt.models.weights import StoredWeights
 
 
 @dataclass(frozen=True)
@@ -39,3 +43,33 @@ class Qwen3(Llama):
             151936, 1024, 16, 28, max_seq_len=40960, num_kv_heads=8, head_dim=128, ff_dim=3072, rope_base=1e6
         ),
     }
+
+
+class Qwen2Format(LlamaFormat):
+    architecture, gguf_architecture = "Qwen2ForCausalLM", "qwen2"
+    defaults: ClassVar = {
+        **LlamaFormat.defaults,
+        "vocab_size": 151936,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "intermediate_size": 22016,
+    }
+    fixed: ClassVar = {"hidden_act": "silu", "use_sliding_window": False, "use_mrope": False}
+    other_keys = (*LlamaFormat.other_keys, "layer_types")
+    harmless = ("sliding_window", "max_window_layers")  # while use_sliding_window is false
+    gguf_only_values: ClassVar = {"rope_scaling": None}
+
+    def read_config(self, settings: Mapping[str, Any], weights: StoredWeights | None) -> dict[str, Any]:
+        if other := set(settings.get("layer_types") or ()) - {"full_attention"}:
+            raise ValueError(f"its layer_types hold {other.pop()!r}, and only 'full_attention' is implemented")
+        return super().read_config(settings, weights)
+
+
+class Qwen3Format(Qwen2Format):
+    architecture, gguf_architecture = "Qwen3ForCausalLM", "qwen3"
+    defaults: ClassVar = {**Qwen2Format.defaults, "head_dim": 128}
+    fixed: ClassVar = {**Qwen2Format.fixed, "attention_bias": False}
+
+
+register_model("qwen2", Qwen2Format)(Qwen2)
+register_model("qwen3", Qwen3Format)(Qwen3)

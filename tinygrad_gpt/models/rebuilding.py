@@ -39,8 +39,7 @@ def skeleton(model_class: type, fields: dict[str, Any] | None) -> Any:
 
 def rebuilt(model: Any) -> tuple[Family, Any, Any]:
     """The family and the config that a folder would be written with, and the skeleton that loading it would build."""
-    family = next((family for family in registry.families.values() if family.model_class is type(model)), None)
-    if family is None:
+    if (family := registry.family_of(model)) is None:
         raise ValueError(f"no folder could load a {type(model).__name__}; put @register_model('a-name') on the class")
     for name, value in fields_of(config := model.config).items():
         if not fits_json(value):
@@ -56,7 +55,7 @@ def rebuilt(model: Any) -> tuple[Family, Any, Any]:
 
 
 def _written_and_read(family: Family, config: Any) -> tuple[Family, Any]:
-    family = family if family.format.can_express(config) else family.as_variant()
+    family = family.for_config(config)
     settings = json.loads(json.dumps(family.format.write_config(family.model_type, config)))
     try:
         return family, skeleton(family.model_class, family.format.read_config(settings, None))
@@ -74,7 +73,7 @@ def _fields_in_layers(model: nn.Module) -> dict[str, object]:
     for field, (kind, name) in {**shared, "rope_base": (nn.RotaryEmbedding, "base")}.items():
         if len(values := {getattr(layer, name) for layer in layers if isinstance(layer, kind)}) == 1:
             fields[field] = values.pop()
-    attention = (layer for layer in layers if isinstance(layer, nn.MultiHeadAttention | nn.GroupedQueryAttention))
+    attention = (layer for layer in layers if isinstance(layer, nn.attention.SelfAttention))
     return fields | {"attention_windows": tuple(layer.window or 0 for layer in attention) or None}
 
 

@@ -48,7 +48,7 @@ from tinygrad_gpt.nn.layers import (
     RMSNorm,
     RotaryEmbedding,
 )
-from tinygrad_gpt.nn.lora import LoRALinear, add_lora, merged_lora
+from tinygrad_gpt.nn.lora import LoRALinear, add_lora, lora_disabled, merged_lora
 from tinygrad_gpt.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -63,7 +63,7 @@ from tinygrad_gpt.nn.losses import (
 from tinygrad_gpt.nn.module import Module, evaluating
 from tinygrad_gpt.nn.parameter import Buffer, Parameter
 from tinygrad_gpt.nn.recomputation import recompute
-from tinygrad_gpt.nn.transformer import FeedForward, SwiGLU, TransformerBlock
+from tinygrad_gpt.nn.transformer import FeedForward, GeGLU, SwiGLU, TransformerBlock
 
 __all__ = [
     "ELU",
@@ -86,6 +86,7 @@ __all__ = [
     "Embedding",
     "FeedForward",
     "Flatten",
+    "GeGLU",
     "GroupNorm",
     "GroupedQueryAttention",
     "Hardsigmoid",
@@ -138,6 +139,7 @@ __all__ = [
     "functional",
     "init",
     "log_value",
+    "lora_disabled",
     "merged_lora",
     "recompute",
 ]

@@ -2,7 +2,9 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 from tinygrad_gpt.nn import functional as F
@@ -13,6 +15,17 @@ from tinygrad_gpt.nn.parameter import Parameter
 from tinygrad_gpt.tensor import Tensor, no_grad
 
 Model = TypeVar("Model", bound=Module)
+is_disabled = ContextVar("lora_disabled", default=False)
+
+
+@contextmanager
+def lora_disabled() -> Iterator[None]:
+    """Within the block every adapter is passed over, so a model is its base. It holds for this thread or task alone."""
+    before = is_disabled.set(True)
+    try:
+        yield
+    finally:
+        is_disabled.reset(before)
 
 
 class LoRALinear(Module):
@@ -40,7 +53,8 @@ class LoRALinear(Module):
         return adapter
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias) + F.linear(F.linear(x, self.lora_a) * self.scale, self.lora_b)
+        y = F.linear(x, self.weight, self.bias)
+        return y if is_disabled.get() else y + F.linear(F.linear(x, self.lora_a) * self.scale, self.lora_b)
 
     @no_grad()
     def merged(self) -> Linear:

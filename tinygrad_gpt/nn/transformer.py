@@ -48,6 +48,13 @@ class SwiGLU(Module):
         return self.down(F.swiglu(self.gate(x), self.up(x)))
 
 
+class GeGLU(SwiGLU):
+    """The same, with GELU on the gate."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.gate(x), "tanh") * self.up(x))
+
+
 class TransformerBlock(Module):
     """Tokens exchange information in attention, then each is worked on alone.
 

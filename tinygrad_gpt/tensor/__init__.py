@@ -32,6 +32,7 @@ from tinygrad_gpt.tensor.ops.selecting import (
     scatter_add, sort, topk,
 )
 from tinygrad_gpt.tensor.ops.statistics import logsumexp, median, norm, normalize, prod, std, var
+from tinygrad_gpt.tensor.ops.triangular import solve_triangular
 from tinygrad_gpt.tensor.ops.views import (
     broadcast as broadcast_to, concatenate, reshaped as reshape, split, stack, swapped as swapaxes, transpose,
 )
@@ -46,7 +47,7 @@ __all__ = [  # noqa: RUF022
     "maximum", "mean", "median", "meshgrid", "minimum", "moveaxis", "multinomial", "nan_to_num", "no_grad", "nonzero",
     "norm", "normalize", "one_hot", "ones", "ones_like", "op", "outer", "pad", "prod", "rand", "rand_like", "randint",
     "randn", "randn_like", "reciprocal", "remainder", "repeat_interleave", "reshape", "roll", "rsqrt", "scatter",
-    "scatter_add", "sigmoid", "sign", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "swapaxes", "tan", "tanh", "tile", "topk", "transpose", "tril", "triu", "trunc", "unflatten", "unsqueeze", "var",
-    "where", "zeros", "zeros_like",
+    "scatter_add", "sigmoid", "sign", "sin", "sinh", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "swapaxes", "tan", "tanh", "tile", "topk", "transpose", "tril", "triu", "trunc", "unflatten",
+    "unsqueeze", "var", "where", "zeros", "zeros_like",
 ]

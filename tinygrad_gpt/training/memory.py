@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tinygrad_gpt import nn
-from tinygrad_gpt.analysis.anatomy import optimizer_bytes
+from tinygrad_gpt.analysis.anatomy import optimizer_bytes, values_kept
 from tinygrad_gpt.backend import as_dtype, free_memory, host, peak_memory
 from tinygrad_gpt.models.config import setting
 from tinygrad_gpt.nn.recomputation import blocks_of
@@ -58,12 +58,10 @@ def estimate(model: nn.Module, recipe: Recipe, value_bytes: int, recompute: bool
 
 
 def _kept(module: nn.Module, context: int, value_bytes: int, on_gpu: bool) -> int:
-    """Bytes for each token: about what goes into and comes out of each Linear, and a GPU's scores unless cuDNN runs."""
-    total = 0
-    for part in module.modules():
-        if isinstance(part, nn.Linear | nn.LoRALinear):
-            total += sum(part.weight.shape) * value_bytes
-        elif on_gpu and (heads := getattr(part, "num_heads", 0)) and hasattr(part, "embed_dim"):
+    """Bytes for each token: the activations, and a GPU's scores unless cuDNN runs."""
+    total = values_kept(module) * value_bytes
+    for part in module.modules() if on_gpu else ():
+        if (heads := getattr(part, "num_heads", 0)) and hasattr(part, "embed_dim"):
             size = getattr(part, "head_dim", None) or vars(part)["embed_dim"] // heads
             why_not_cudnn = importlib.import_module("tinygrad_gpt.kernels.cuda.ops.attention").why_not
             if value_bytes != 2 or why_not_cudnn(as_dtype("bfloat16"), size):
