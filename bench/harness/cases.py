@@ -54,7 +54,11 @@ SUITES = {
         *_and_in_bfloat16(Case("train small, 1 x 1024", "train", PYTORCH, "small", 1, 1024)),
         Case("train llama-mini, 12 x 64", "train", PYTORCH, "llama-mini", 12, 64, repeats=10),
         Case("train a user's block, 12 x 64", "train", PYTORCH, "custom", 12, 64, repeats=10),
-        *(Case(f"train {name} formulas, 12 x 64", "train", PYTORCH, name, 12, 64, repeats=10) for name in FORMULAS),
+        *(
+            Case(f"train {name} formulas{how}, 12 x 64", "train", PYTORCH, name, 12, 64, repeats=10, captured=bool(how))
+            for name in FORMULAS
+            for how in ("", ", captured")
+        ),
         Case("GELU as a formula, 768 x 512", "gelu", ("our built-in", *PYTORCH), batch=768, length=512, repeats=50),
         Case("a gated norm as a formula, 768 x 512", "layer", PYTORCH, batch=768, length=512, repeats=50),
         Case("chain of tiny ops", "chain", PYTORCH[:1], length=1000, repeats=5),

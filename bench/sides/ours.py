@@ -78,8 +78,8 @@ def _training(case: Case, device: str) -> Work:
     if case.model != "custom":
         require_kernels(step, device)
     if isinstance(run, capture):
-        step()  # the rehearsal
-        step()
+        for _ in range(3):  # it learns, records, and finds which inputs are new each time
+            step()
         require_replay(step, 1)
     return step
 
