@@ -11,7 +11,8 @@ const headName = (head) => `Layer ${heads[head].layer}, head ${heads[head].index
 
 // A map holds the square roots of its weights, and the shades follow those.
 const weight = ({ head, token, key }) => (key > token ? 0 : (heads[head].map[triangle(token) + key] / 255) ** 2);
-const weighted = (value, name, p) => withBar(p, option("div", value, name, number(percent(p))));
+const weightText = (view) => percent(weight(view), { isCertain: view.token === 0 && view.key === 0 });
+const weighted = (value, name, view) => withBar(weight(view), option("div", value, name, number(weightText(view))));
 
 function paint(canvas, head) {
   canvas.width = canvas.height = count;
@@ -22,7 +23,8 @@ function paint(canvas, head) {
       pixels[token * count + key] = (heads[head].map[triangle(token) + key] << 24) | 0xeb6325;
     }
   }
-  canvas.getContext("2d").putImageData(image, 0, 0);
+  // The option keeps the picture off the GPU, where WebKit can leave a large one blank.
+  canvas.getContext("2d", { willReadFrequently: true }).putImageData(image, 0, 0);
   return canvas;
 }
 
@@ -36,31 +38,51 @@ function buildAttention() {
     if (index === 0) byId("heads").append(label("left", layer));
     byId("heads").append(option("div", head, paint(make("canvas"), head), make("span")));
   });
+  buildKeyMenu();
+  buildMap();
+}
 
-  fill("key", ...data.ids.map((_, key) => new Option(numbered(key), key)));
-  byId("key").onchange = ({ target }) => pin({ key: Number(target.value) });
+// A menu finds what is typed at the start of an entry, so the word comes first.
+function buildKeyMenu() {
+  const entry = (id, key) => new Option(`${alone(id).replace(/^·+(?=[^·])/, "")} (${key})`, key);
+  fill("key", new Option("(the token before)", ""), ...data.ids.map(entry));
+  byId("key").onchange = ({ target }) => pin({ key: target.value ? Number(target.value) : undefined });
+}
 
-  const cell = (offset) => Math.max(0, Math.min(count - 1, Math.floor((count * offset) / byId("map").clientWidth)));
-  const cellAt = ({ offsetX, offsetY }) => ({ token: cell(offsetY), key: cell(offsetX) });
-  byId("map").onclick = (event) => pin(cellAt(event));
-  byId("map").onmousemove = (event) => showWeight({ ...viewOf(), ...cellAt(event) });
-  byId("map").onmouseleave = () => showWeight(viewOf());
+function buildMap() {
+  const plot = byId("plot");
+  const inside = (at) => clamp(Math.floor(at), 0, count - 1);
+  const cellAt = ({ clientX, clientY }) => {
+    const { left, top, width } = plot.getBoundingClientRect();
+    return { token: inside((count * (clientY - top)) / width), key: inside((count * (clientX - left)) / width) };
+  };
+  plot.onclick = (event) => pin(cellAt(event));
+  plot.onmousemove = (event) => showWeight(viewOf(cellAt(event)));
+  plot.onmouseleave = () => showWeight(viewOf());
+  onKey(plot, (name) => {
+    const view = viewOf();
+    const token = { ArrowUp: view.token - 1, ArrowDown: view.token + 1, Home: 0, End: count - 1 }[name] ?? view.token;
+    const key = { ArrowLeft: view.key - 1, ArrowRight: view.key + 1 }[name] ?? view.key;
+    pin({ token: inside(token), key: inside(key) });
+    return byId("row-mark");
+  });
 }
 
 function showAllHeads(view) {
   const weights = heads.map((_, head) => weight({ ...view, head }));
   const isLater = view.key > view.token;
   optionsOf(byId("heads")).forEach((cell, head) => {
-    cell.lastChild.textContent = isLater ? "" : (100 * weights[head]).toFixed(0);
-    cell.title = cell.ariaLabel = `${headName(head)}: ${percent(weights[head])}`;
+    const text = weightText({ ...view, head });
+    cell.lastChild.textContent = isLater ? "" : text.replace(/[≈%]/g, "");
+    cell.title = cell.ariaLabel = `${headName(head)}: ${text}`;
     cell.style.background = `rgba(192, 38, 211, ${0.55 * weights[head]})`;
   });
-  byId("key").value = view.key;
+  byId("key").value = pinned.key ?? "";
   const [token, key] = [named(view.token), named(view.key)];
   if (isLater) fill("strongest-name", "No head lets ", token, " attend to ", key, ", which comes later.");
   else fill("strongest-name", "The heads in which ", token, " attends most to ", key);
   const strongest = isLater ? [] : ranking(weights).slice(0, RANKED_HEADS);
-  fill("strongest", ...strongest.map((head) => weighted(head, headName(head), weights[head])));
+  fill("strongest", ...strongest.map((head) => weighted(head, headName(head), { ...view, head })));
 }
 
 // Evenly spaced labels, which make room for the chosen one.
@@ -76,7 +98,7 @@ function axis(chosen) {
 function showWeight(view) {
   const [token, key] = [named(view.token), named(view.key)];
   if (view.key > view.token) fill("weight", token, " cannot attend to ", key, ", which comes later.");
-  else fill("weight", token, " gives ", make("b", {}, percent(weight(view))), " to ", key, ".");
+  else fill("weight", token, " gives ", make("b", {}, weightText(view)), " to ", key, ".");
 }
 
 function showHead(view) {
@@ -87,10 +109,11 @@ function showHead(view) {
   });
   fill("head-name", headName(view.head), view.head === pinned.head ? "" : " (preview)");
   paint(byId("map"), view.head);
-  byId("plot").style = `--cell: ${100 / count}%; --token: ${view.token}; --key: ${view.key}`;
+  byId("figure").style = `--count: ${count}; --token: ${view.token}; --key: ${view.key}`;
   fill("rows", ...axis(view.token));
   fill("columns", ...axis(view.key));
   showWeight(view);
-  fill("weights-name", "All the weights of ", named(view.token), " in this head");
-  fill("weights", ...ranking(weights.slice(0, view.token + 1)).map((key) => weighted(key, named(key), weights[key])));
+  fill("weights-name", "All the weights of ", named(view.token));
+  const keys = ranking(weights.slice(0, view.token + 1));
+  fill("weights", ...keys.map((key) => weighted(key, named(key), { ...view, key })));
 }

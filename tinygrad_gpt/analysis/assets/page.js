@@ -8,7 +8,7 @@ const pinned = { token: count - 1, head: 0 };
 // Until a key is pinned, it is the token before.
 function viewOf(preview = {}) {
   const view = { ...pinned, ...preview };
-  return { key: Math.max(0, view.token - 1), ...view };
+  return { ...view, key: view.key ?? Math.max(0, view.token - 1) };
 }
 
 function show(preview) {
@@ -22,32 +22,34 @@ function show(preview) {
   for (const list of lists) markSelected(list, viewOf()[list.dataset.pins]);
 }
 
-function pin(choice) {
+// Other lists scroll to the choice. The list in which it was made holds still.
+function pin(choice, source) {
   Object.assign(pinned, choice);
   show();
-  reveal(byId("tokens"));
-  reveal(byId("heads"));
-  if (document.activeElement === byId("weights")) reveal(byId("weights"));
-  else byId("weights").scrollTop = 0; // it may be another row now, whose largest weights come first
+  if ("token" in choice && source !== byId("tokens")) reveal(byId("tokens"));
+  if ("head" in choice && source !== byId("heads")) reveal(byId("heads"));
+  if (source !== byId("weights")) byId("weights").scrollTop = 0; // the largest weights come first
 }
 
 for (const list of lists) {
   const choiceOf = (element) => (element ? { [list.dataset.pins]: element.value } : {});
-  list.onclick = (event) => optionAt(event) && pin(choiceOf(optionAt(event)));
-  list.onkeydown = (event) => {
-    const element = optionAfter(event.key, list);
-    if (!element || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    pin(choiceOf(element));
-  };
+  list.onclick = (event) => optionAt(event) && pin(choiceOf(optionAt(event)), list);
+  onKey(list, (name) => {
+    pin(choiceOf(optionAfter(name, list)), list);
+    return selectedIn(list);
+  });
   if (!("previews" in list.dataset)) continue;
   // Only a pointer that moves previews: not a finger, and not one that the list scrolls under.
-  let previewed = null;
+  let [previewed, place] = [null, null];
   const preview = (element) => {
     if (element !== previewed) show(choiceOf(element));
     previewed = element;
   };
-  list.onpointermove = (event) => event.pointerType !== "touch" && preview(optionAt(event));
+  list.onpointermove = (event) => {
+    const now = `${event.screenX} ${event.screenY}`;
+    if (now !== place && event.pointerType !== "touch") preview(optionAt(event));
+    place = now;
+  };
   list.onpointerleave = list.onscroll = () => preview(null);
 }
 
@@ -75,19 +77,20 @@ function buildPrompt() {
 
 function showSurprise(token) {
   const state = make("b", {}, token === pinned.token ? "Pinned: " : "Preview: ");
-  fill("readout", state, named(token), ` (id ${data.ids[token]}). `);
+  fill("readout", state, named(token), ` (id ${data.ids[token]})\n`);
   if (token === 0) return byId("readout").append("Nothing comes before it, so it is not predicted.");
   const { ids, p } = data.predictions.at(-1);
-  const probability = (2 ** -surprise[token]).toLocaleString("en", { style: "percent", maximumSignificantDigits: 3 });
-  byId("readout").append("Its surprise is ", make("b", {}, bits(token)), `, a probability of ${probability}. `);
-  byId("readout").append("The likeliest here was ", word(ids[token - 1][0]), `, at ${percent(p[token - 1][0], 1)}.`);
+  const tenths = (p) => percent(p, { digits: 1 });
+  const chance = 2 ** -surprise[token];
+  const probability = chance < 0.001 ? chance.toExponential(1) : tenths(chance);
+  byId("readout").append("Surprise ", make("b", {}, bits(token)), ` (p = ${probability})\n`);
+  byId("readout").append("Likeliest here: ", word(ids[token - 1][0]), ` ${tenths(p[token - 1][0])}`);
 }
 
 // Predictions after each layer
 
 function showPredictions(token) {
-  const green = token + 1 < count ? " Green is what does follow." : "";
-  fill("predicted", "What would follow ", named(token), ` if the model ended at that layer.${green}`);
+  fill("predicted", "After ", named(token));
   const rows = data.predictions.map(({ ids, p }, layer) => {
     const cells = ids[token].map((id, rank) => {
       const className = id === data.ids[token + 1] ? "right" : "";
@@ -98,6 +101,7 @@ function showPredictions(token) {
     return make("tr", {}, make("th", {}, name), make("td", {}, ...cells));
   });
   fill("predictions", ...rows);
+  byId("layers").style = `--rows: ${rows.length}`;
 }
 
 // The next token
@@ -106,25 +110,31 @@ const logits = new Float32Array(bytes(data.logits).buffer);
 const ranked = ranking(logits);
 const modelsOwn = distribution(logits, ranked, { temperature: 1, topK: 0, topP: 1 });
 
-function showNext() {
+// What the sampler keeps under the controls, and a sentence about that or about what is wrong with them.
+function sample() {
   // A field's step is only for its arrows, so any number in range may be typed.
   const read = (id, empty) => (byId(id).value || byId(id).validity.badInput ? byId(id).valueAsNumber : empty);
   const [temperature, topK, topP] = [read("temperature", 1), read("top-k", 0), read("top-p", 1)];
-  fill("next");
-  if (!(temperature >= 0)) return fill("kept", "The temperature must be a number, 0 or more.");
-  if (!(topK >= 0 && Number.isInteger(topK))) return fill("kept", "Top-k must be a whole number, 0 or more.");
-  if (!(topP > 0 && topP <= 1)) return fill("kept", "Top-p must be above 0, and at most 1.");
+  if (!(temperature >= 0)) return [[], "The temperature must be a number, 0 or more."];
+  if (!(topK >= 0 && Number.isInteger(topK))) return [[], "Top-k must be a whole number, 0 or more."];
+  if (!(topP > 0 && topP <= 1)) return [[], "Top-p must be above 0, and at most 1."];
 
   const kept = distribution(logits, ranked, { temperature, topK, topP }, data.massTolerance);
   const entropy = kept.reduce((sum, p) => (p > 0 ? sum - p * Math.log2(p) : sum), 0);
   const [some, all] = [kept.length, ranked.length].map((length) => length.toLocaleString("en"));
-  fill("kept", `${some} of ${all} tokens can be drawn. Entropy: ${entropy.toFixed(2)} bits.`);
-  const longest = Math.max(kept[0], modelsOwn[0]);
+  return [kept, `${some} of ${all} tokens can be drawn. Entropy: ${entropy.toFixed(2)} bits.`];
+}
+
+function showNext() {
+  const [kept, sentence] = sample();
+  fill("kept", sentence);
+  const longest = Math.max(kept[0] ?? 0, modelsOwn[0]);
   const bar = (className, p) => make("div", { className, style: `width: ${(100 * p) / longest}%` });
   const rows = ranked.slice(0, NEXT_TOKENS).map((id, rank) => {
     const isKept = rank < kept.length;
     const bars = make("td", {}, bar("bar", kept[rank] ?? 0), bar("bar own", modelsOwn[rank]));
-    const share = make("td", { className: "number" }, isKept ? percent(kept[rank], 1) : "cut");
+    const text = isKept ? percent(kept[rank], { digits: 1, isCertain: kept.length === 1 }) : "cut";
+    const share = make("td", { className: "number" }, kept.length ? text : "");
     return make("tr", { className: isKept ? "" : "cut" }, make("td", {}, word(id)), bars, share);
   });
   fill("next", ...rows);
@@ -141,4 +151,7 @@ window.onpageshow = showNext; // on going back, the browser restores the control
 buildPrompt();
 if (heads.length) buildAttention();
 else for (const element of document.querySelectorAll(".needs-attention")) element.hidden = true;
-pin({});
+pin(pinned);
+new ResizeObserver(() => {
+  document.documentElement.style.setProperty("--prompt-height", `${byId("prompt").offsetHeight}px`);
+}).observe(byId("prompt"));

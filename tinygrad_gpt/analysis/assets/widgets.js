@@ -13,8 +13,16 @@ function make(tag, properties, ...children) {
 
 const fill = (id, ...children) => byId(id).replaceChildren(...children);
 const blue = (alpha) => `rgba(37, 99, 235, ${alpha})`;
-const percent = (p, digits = 0) => (p < 0.005 / 10 ** digits ? "≈0%" : `${(100 * p).toFixed(digits)}%`);
 const number = (text) => make("span", { className: "number" }, text);
+const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
+
+// Rounding makes 1 of what is just under it, so only the caller can know that something is certain.
+function percent(p, { digits = 0, isCertain = false } = {}) {
+  const shown = (100 * p).toFixed(digits);
+  if (isCertain) return "100%";
+  if (Number(shown) === 100) return `>${100 - 10 ** -digits}%`;
+  return Number(shown) === 0 ? "≈0%" : `${shown}%`;
+}
 
 // Tokens
 
@@ -27,12 +35,30 @@ const alone = (id) => inText(id).replaceAll(" ", "·");
 const numbered = (token) => `${token} ${alone(data.ids[token])}`;
 
 // <bdi> keeps right-to-left text from reordering the sentence around it. The position tells equal tokens apart.
-const word = (id) => make("bdi", { className: "text", dir: "ltr" }, alone(id));
-const named = (token) => make("span", {}, word(data.ids[token]), make("sub", {}, token));
+const word = (id) => make("bdi", { className: "text", dir: "ltr", title: alone(id) }, alone(id));
+const named = (token) => make("span", { className: "named" }, word(data.ids[token]), make("sub", {}, token));
+
+// Keys
+
+const bringIntoView = (element) => element?.scrollIntoView({ block: "nearest", inline: "nearest" });
+const MOVES = ["ArrowLeft", "ArrowRight", "ArrowUp", "ArrowDown", "Home", "End"];
+
+// `move` is given the key's name and returns what is now selected. The page scrolls only if that is out of sight.
+function onKey(control, move) {
+  control.onkeydown = (event) => {
+    if (!MOVES.includes(event.key) || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    bringIntoView(move(event.key));
+  };
+}
+
+// A browser is content if Tab leads to a control of which only an edge can be seen.
+addEventListener("keydown", ({ key }) => key === "Tab" && setTimeout(() => bringIntoView(document.activeElement)));
 
 // Lists. Each is one tab stop, and each of its options holds a value for the field that `data-pins` names.
 
 const optionsOf = (list) => [...list.querySelectorAll("[role=option]")];
+const selectedIn = (list) => list.querySelector("[aria-selected=true]");
 const optionAt = (event) => event.target.closest("[role=option]");
 const option = (tag, value, ...children) => make(tag, { role: "option", value }, ...children);
 const withBar = (share, element) => Object.assign(element, { style: `--share: ${share}` }); // from 0 to 1
@@ -49,7 +75,7 @@ function markSelected(list, value) {
 // The option that a keystroke leads to. Up and down go by where options lie, since a prompt's lines differ in length.
 function optionAfter(key, list) {
   const options = optionsOf(list);
-  const from = list.querySelector("[aria-selected=true]");
+  const from = selectedIn(list);
   const middle = (element) => element.offsetLeft + element.offsetWidth / 2;
   const [down, across] = [(to) => to.offsetTop - from.offsetTop, (to) => Math.abs(middle(to) - middle(from))];
   const nearest = (sign) =>
@@ -65,10 +91,10 @@ function optionAfter(key, list) {
 
 // Scrolls a list to its selected option. scrollIntoView would move the page too.
 function reveal(list) {
-  const element = list.querySelector("[aria-selected=true]");
+  const element = selectedIn(list);
   if (!element) return;
   const labels = parseFloat(getComputedStyle(list).scrollPaddingTop) || 0;
-  const within = (scroll, start, size, room) => Math.min(start - labels, Math.max(scroll, start + size - room));
+  const within = (scroll, start, size, room) => clamp(scroll, start + size - room, start - labels);
   list.scrollTop = within(list.scrollTop, element.offsetTop, element.offsetHeight, list.clientHeight);
   list.scrollLeft = within(list.scrollLeft, element.offsetLeft, element.offsetWidth, list.clientWidth);
 }
