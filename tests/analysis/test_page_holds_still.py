@@ -16,8 +16,9 @@ pytestmark = pytest.mark.slow
 
 WORDS = [*ODD_TOKENS, " a", " Mary", " commemorate", "你好", "🙂", "\n", ".", " the"]
 STORY = "When Mary and John went to the store, John gave a drink to"
+GPT2S_HEADS = {"num_layers": 12, "num_heads": 12, "embed_dim": 24}
 PAGES = {
-    "short": lambda: inspection_page(model_of_words(WORDS), "".join(WORDS)),
+    "short": lambda: inspection_page(model_of_words(WORDS, **GPT2S_HEADS), "".join(WORDS)),
     "long": lambda: inspection_page(model_of_words(WORDS, max_seq_len=256), "".join(WORDS) * 16),
     "gpt2-short": lambda: inspection_page(pretrained("openai-community/gpt2"), STORY),
     "gpt2-long": lambda: inspection_page(pretrained("openai-community/gpt2"), f"{STORY} {''.join(WORDS)}" * 5),
@@ -48,9 +49,10 @@ def holding_still(page, selector):
     """Brings an element into view. Within the block, neither it nor any control may move."""
     page.scroll_to(selector)
     page.settle()
-    before = page.run(PLACES), page.box(selector)
+    places, box = page.run(PLACES), page.box(selector)
     yield
-    assert (page.run(PLACES), page.box(selector)) == before
+    assert page.run(PLACES) == places, selector
+    assert page.box(selector) == box, selector
 
 
 def test_typing_a_number_moves_nothing_though_its_start_is_out_of_range(show):
@@ -87,7 +89,7 @@ def test_no_choice_changes_the_layout_at_any_width(show, name):
         page.resize(Screen(width, 800))
         places, overflowing = page.run(
             f"""() => {{
-                const places = new Set(), overflowing = new Set();
+                const places = new Set([String(({PLACES})())]), overflowing = new Set();
                 const lengths = [...document.querySelectorAll("#tokens span")].map(span => span.textContent.length);
                 const [count, longest] = [lengths.length, lengths.indexOf(Math.max(...lengths))];
                 for (const token of [0, 1, 11, longest, longest + 1, count - 1]) {{

@@ -152,6 +152,5 @@ buildPrompt();
 if (heads.length) buildAttention();
 else for (const element of document.querySelectorAll(".needs-attention")) element.hidden = true;
 pin(pinned);
-new ResizeObserver(() => {
-  document.documentElement.style.setProperty("--prompt-height", `${byId("prompt").offsetHeight}px`);
-}).observe(byId("prompt"));
+window.onresize = () => document.documentElement.style.setProperty("--prompt-height", `${byId("prompt").offsetHeight}px`);
+window.onresize();
