@@ -31,7 +31,7 @@ function paint(canvas, head) {
 function buildAttention() {
   const label = (side, text) => make("div", { className: `label ${side}`, ariaHidden: true }, text);
   const columns = Math.max(...data.attention.map((layer) => layer.heads));
-  byId("heads").style.setProperty("--heads", columns);
+  byId("heads").style = `--heads: ${columns}; --layers: ${data.attention.length}`;
   fill("heads", label("top left", "head\nlayer"));
   for (let index = 0; index < columns; index++) byId("heads").append(label("top", index));
   heads.forEach(({ layer, index }, head) => {
@@ -57,8 +57,8 @@ function buildMap() {
     return { token: inside((count * (clientY - top)) / width), key: inside((count * (clientX - left)) / width) };
   };
   plot.onclick = (event) => pin(cellAt(event));
-  plot.onmousemove = (event) => showWeight(viewOf(cellAt(event)));
-  plot.onmouseleave = () => showWeight(viewOf());
+  plot.onpointermove = (event) => isPointing(event) && showWeight(viewOf(cellAt(event)));
+  plot.onpointerleave = () => showWeight(viewOf());
   onKey(plot, (name) => {
     const view = viewOf();
     const token = { ArrowUp: view.token - 1, ArrowDown: view.token + 1, Home: 0, End: count - 1 }[name] ?? view.token;

@@ -39,17 +39,12 @@ for (const list of lists) {
     return selectedIn(list);
   });
   if (!("previews" in list.dataset)) continue;
-  // Only a pointer that moves previews: not a finger, and not one that the list scrolls under.
-  let [previewed, place] = [null, null];
+  let previewed = null;
   const preview = (element) => {
     if (element !== previewed) show(choiceOf(element));
     previewed = element;
   };
-  list.onpointermove = (event) => {
-    const now = `${event.screenX} ${event.screenY}`;
-    if (now !== place && event.pointerType !== "touch") preview(optionAt(event));
-    place = now;
-  };
+  list.onpointermove = (event) => isPointing(event) && preview(optionAt(event));
   list.onpointerleave = list.onscroll = () => preview(null);
 }
 

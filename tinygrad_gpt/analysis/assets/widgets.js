@@ -38,6 +38,13 @@ const numbered = (token) => `${token} ${alone(data.ids[token])}`;
 const word = (id) => make("bdi", { className: "text", dir: "ltr", title: alone(id) }, alone(id));
 const named = (token) => make("span", { className: "named" }, word(data.ids[token]), make("sub", {}, token));
 
+// The pointer. Only one that moves is pointing: not a finger, and not one that the page scrolls under.
+
+let lastPlace = null;
+const placeOf = (event) => `${event.screenX} ${event.screenY}`;
+const isPointing = (event) => event.pointerType !== "touch" && placeOf(event) !== lastPlace;
+addEventListener("pointermove", (event) => (lastPlace = placeOf(event)));
+
 // Keys
 
 const bringIntoView = (element) => element?.scrollIntoView({ block: "nearest", inline: "nearest" });
