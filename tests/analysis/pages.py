@@ -38,6 +38,8 @@ class Page:
         self.is_framed = driver.name != "chrome"  # the others' windows cannot be as narrow as a phone, but a frame can
         (folder / "page.html").write_text(html.replace("<title>", f"{WATCH}<title>", 1), encoding="utf-8")
         (folder / "frame.html").write_text(FRAME)
+        if not self.is_framed:
+            self.resize(screen)  # before it loads, since changing only the kind of pointer tells a page nothing
         driver.get((folder / ("frame.html" if self.is_framed else "page.html")).as_uri())
         self.resize(screen)
         self.click("h1")  # so that keystrokes go to the frame

@@ -113,6 +113,15 @@ function showHead(view) {
   fill("rows", ...axis(view.token));
   fill("columns", ...axis(view.key));
   showWeight(view);
+  showRow(view, weights);
+}
+
+// Choosing a key leaves this list as it is. Another row starts at the top, with its largest weights.
+function showRow(view, weights) {
+  const [list, row] = [byId("weights"), `${view.head} ${view.token}`];
+  if (list.dataset.row === row) return;
+  list.dataset.row = row;
+  list.scrollTop = 0;
   fill("weights-name", "All the weights of ", named(view.token));
   const keys = ranking(weights.slice(0, view.token + 1));
   fill("weights", ...keys.map((key) => weighted(key, named(key), { ...view, key })));

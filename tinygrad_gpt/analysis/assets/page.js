@@ -28,7 +28,6 @@ function pin(choice, source) {
   show();
   if ("token" in choice && source !== byId("tokens")) reveal(byId("tokens"));
   if ("head" in choice && source !== byId("heads")) reveal(byId("heads"));
-  if (source !== byId("weights")) byId("weights").scrollTop = 0; // the largest weights come first
 }
 
 for (const list of lists) {
