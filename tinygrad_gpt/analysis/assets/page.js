@@ -146,5 +146,7 @@ buildPrompt();
 if (heads.length) buildAttention();
 else for (const element of document.querySelectorAll(".needs-attention")) element.hidden = true;
 pin(pinned);
-window.onresize = () => document.documentElement.style.setProperty("--prompt-height", `${byId("prompt").offsetHeight}px`);
+
+// The styles need to know how much of a narrow screen the prompt covers.
+window.onresize = () => (document.documentElement.style = `--prompt-height: ${byId("prompt").offsetHeight}px`);
 window.onresize();
