@@ -30,7 +30,8 @@ def test_the_page_holds_what_the_model_computes(kind):
     )
     for layer, weights in zip(data["attention"], trace(model, ids).attention.values(), strict=True):
         stored = np.frombuffer(base64.b64decode(layer["weights"]), np.uint8).reshape(layer["heads"], -1)
-        np.testing.assert_allclose((stored / 255) ** 2, weights.numpy()[0, :, *np.tril_indices(5)].T, atol=0.004)
+        percents = 100 * weights.numpy()[0, :, *np.tril_indices(5)].T
+        np.testing.assert_array_equal((100 * (stored / 255) ** 2).round(), percents.round())
     for layer in (1, 0):  # the prediction after a layer is that of the model cut off there
         model.blocks = nn.ModuleList(model.blocks[: layer + 1])
         expected = F.softmax(model(ids)).numpy()[0]

@@ -116,13 +116,7 @@ def test_a_probability_is_rounded_but_never_up_to_certainty(show, p, whole, tent
     assert page.text("#next .number") == "100%"
 
 
-@pytest.mark.parametrize(
-    ("weight", "text"),
-    [
-        pytest.param(0.3766, "38%", marks=pytest.mark.xfail(strict=True, reason="the page is given 37.4%")),
-        (0.9999, ">99%"),
-    ],
-)
+@pytest.mark.parametrize(("weight", "text"), [(0.3766, "38%"), (0.9999, ">99%")])
 def test_a_weight_is_rounded_but_never_up_to_certainty(show, model, monkeypatch, weight, text):
     traced = trace(model, list(b"ab"))
     for name in traced.attention:

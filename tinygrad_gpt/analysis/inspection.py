@@ -67,7 +67,7 @@ def measure(model: LanguageModel, ids: list[int], tokenizer: Tokenizer) -> dict[
         "parameters": model.num_parameters(),
         "ids": ids,
         "vocabulary": token_texts(tokenizer, logits.shape[1]),
-        "surprise": (-log_probabilities[np.arange(len(ids) - 1), ids[1:]] / np.log(2)).round(4).tolist(),
+        "surprise": (-log_probabilities[np.arange(len(ids) - 1), ids[1:]] / np.log(2)).round(6).tolist(),
         "attention": [{"heads": len(heads), "weights": _packed(name, heads)} for name, heads in maps.items()],
         "predictions": [_likeliest(scores[:, : logits.shape[1]]) for scores in _early_logits(model, traced)]
         + [_likeliest(logits)],
@@ -92,7 +92,7 @@ def _likeliest(logits: NDArray[Any]) -> dict[str, Any]:
     rows = np.arange(len(logits))[:, None]
     best = np.sort(np.argpartition(logits, -count)[:, -count:])
     best = best[rows, np.argsort(-logits[rows, best], kind="stable")]
-    return {"ids": best.tolist(), "p": np.exp(_log_softmax(logits)[rows, best].astype(np.float64)).round(4).tolist()}
+    return {"ids": best.tolist(), "p": np.exp(_log_softmax(logits)[rows, best].astype(np.float64)).round(6).tolist()}
 
 
 def _log_softmax(logits: NDArray[Any]) -> NDArray[Any]:
@@ -106,7 +106,10 @@ def _packed(name: str, heads: NDArray[Any]) -> str:
     if np.triu(heads, 1).any():
         raise ValueError(f"{name} attends to later tokens, and the page draws causal maps; trace() gives any map")
     queries, keys = np.tril_indices(heads.shape[-1])
-    return _base64((np.sqrt(heads[:, queries, keys]) * 255).round().astype(np.uint8))
+    weights = heads[:, queries, keys]
+    roots = (np.sqrt(weights) * 255).round()
+    roots += np.sign((100 * weights).round() - (100 * (roots / 255) ** 2).round())  # so that the percent shown is right
+    return _base64(roots.astype(np.uint8))
 
 
 def token_texts(tokenizer: Tokenizer, count: int) -> list[str]:
