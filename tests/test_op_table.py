@@ -87,6 +87,7 @@ def test_a_retained_graph_gives_the_same_gradients_again(row, data):
 def test_kernels_match_their_definitions(row, monkeypatch):
     for plan in PLANS.values():
         if plan.is_fusible or plan.modules:  # smaller inputs too
+            monkeypatch.setattr(plan.op, "least_size", 0)
             monkeypatch.setattr(plan, "least_size", 1 if plan.op.name == row.op else min(plan.least_size, 64))
     implementations = set()
 

@@ -107,6 +107,8 @@ def test_a_users_op_runs_its_python_each_time():
 
 def test_a_users_kernel_for_a_primitive_is_used_inside_a_formula(monkeypatch):
     monkeypatch.setattr(tg.tanh, "kernels", {"cpu": [], "cuda": []})
+    monkeypatch.setattr(tg.tanh, "has_users_kernel", False)
+    monkeypatch.setattr(tg.tanh, "least_size", 0)
     tg.tanh.kernel("cpu")(lambda x: (x * 0 + 7, lambda grad: grad))
     assert fused(lambda x: (x + 1).tanh() * 2)(tg.zeros(100))[0].item() == 14
 

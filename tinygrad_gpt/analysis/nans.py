@@ -38,7 +38,10 @@ class _Detector(Watcher):
                     if node is None:
                         return self.checking(run)(*arguments, **options)
                     backward: Any = node.backward
-                    node.backward = self.checking(lambda grad, sources: list(backward(grad, sources)))
+                    if callable(backward):
+                        node.backward = self.checking(lambda grad, sources: list(backward(grad, sources)))
+                    else:
+                        node.backward = tuple(map(self.checking, backward))
                     try:
                         return run(node)
                     finally:

@@ -79,13 +79,17 @@ def from_dlpack(source: Any) -> Array:
 
 def owner(array: Array) -> Array:
     """The array that all views of this memory keep alive."""
-    while hasattr(base := bases.get(id(array), getattr(array, "base", None)), "base"):
+    while True:
+        base = getattr(array, "base", None)
+        if base is None and (not bases or (base := bases.get(id(array))) is None):
+            return array
+        if not hasattr(base, "base"):  # a buffer of another kind
+            return array
         array = base
-    return array
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.type.__name__ == "bfloat16")
 
 
 def wide_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -134,9 +138,8 @@ def erf(array: Array) -> Array:
         return array.erf()
     if _on_gpu(array):
         return importlib.import_module("cupyx.scipy.special").erf(array)
-    return np.fromiter(map(math.erf, np.ravel(array).astype(float).data), float).reshape(
-        np.shape(array)
-    )  # numpy lacks it
+    values = map(math.erf, np.ravel(array).astype(float).data)  # numpy lacks it
+    return np.fromiter(values, float).reshape(np.shape(array))
 
 
 def scatter_add(target: Array, index: Any, values: Array) -> None:

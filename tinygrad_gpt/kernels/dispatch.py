@@ -63,6 +63,8 @@ class Plan:
         self.is_fusible = is_simple and type(operation) is op and not self.modules and operation is not transfer
         self.least_size = LEAST_SIZES.get(name, 0) if self.modules else LARGE if self.is_fusible else math.inf
         self.loaded: set[str] = set()
+        if operation.on_arrays and not operation.has_users_kernel:
+            operation.least_size = self.least_size
         kinds = {shortcut: _run_shortcut, routine: _run_routine, fused: _run_formula, op: _run_primitive}
         self.run: Any = next(run for kind, run in kinds.items() if isinstance(operation, kind))
 
@@ -91,8 +93,7 @@ def run(operation: Any, inputs: Sequence[Any], options: dict[str, Any], device: 
 
 def _run_primitive(plan: Plan, inputs: Sequence[Any], options: dict[str, Any], device: str) -> Any:
     primitive, formula, call = plan.op, this_thread.formula, this_thread.call
-    kernels = primitive.kernels[device]
-    if kernels and not kernels[0].is_built_in:
+    if primitive.has_users_kernel and (kernels := primitive.kernels[device]) and not kernels[0].is_built_in:
         return _run_op(plan, inputs, options, device, plan.kernels(device), False)
     is_fusible = plan.is_fusible and primitive.definition is plan.definition
     may_collect = formula and is_fusible and not formulas.must_run_now(primitive, inputs)

@@ -52,9 +52,6 @@ class Code(Contents):
     def are_the_same(self) -> bool:
         return super().are_the_same() and self.definitions == [x.definition for x in self.ops]
 
-    def has_a_users_kernel(self) -> bool:
-        return any(kernels and not kernels[0].is_built_in for x in self.ops for kernels in x.kernels.values())
-
 
 _code: dict[frozenset[str], Code] = {}
 
@@ -82,7 +79,8 @@ class Untouched:
         files = frozenset(own | {name for name in tested()["files"] if name.startswith(IN_A_PASS)})
         if files not in _code or not _code[files].are_the_same():
             _code[files] = Code(files)
-        return cls(modules, code) if (code := _code[files]).is_as_tested and not code.has_a_users_kernel() else None
+        code = _code[files]
+        return cls(modules, code) if code.is_as_tested and not any([x.has_users_kernel for x in code.ops]) else None
 
     def is_current(self) -> bool:
         is_in_place = _are_the_same([x._data for x in self.tensors], self.arrays)

@@ -1,6 +1,7 @@
 """An optimizer's formula as a generated kernel, on either device. It runs once on symbols, and then on each weight."""
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from tinygrad_gpt.optim import elementwise
 from tinygrad_gpt.tensor.operation import is_ours
 
 Row = tuple[Array | None, ...]  # a weight, its master, its gradient and its state
+_layout = operator.attrgetter("shape", "dtype", "strides")
 
 
 def _program_for(row: Row, can_skip: bool, formula: Any, names: Any, flags: Any) -> Program | None:
-    layouts = tuple([None if x is None else (x.shape, x.dtype, x.strides) for x in row])
+    layouts = tuple([x if x is None else _layout(x) for x in row])
     return _program(device_of(row[0]), layouts, can_skip, formula, names, flags)
 
 
@@ -47,7 +49,8 @@ def _accepts(rows: list[Row], values: Array, skip: Array | None, *, formula: Any
     if not is_ours(formula):
         return Declined("its formula has been patched")
     fits = can_generate(device_of(values)) and all([is_plain(row[0]) for row in rows])
-    return fits and all([_program_for(row, skip is not None, formula, **options) for row in rows])
+    samples = {row[0].dtype: row for row in rows}.values()
+    return fits and all([_program_for(row, skip is not None, formula, **options) for row in samples])
 
 
 @elementwise.update_weights.kernel("cpu", accepts=_accepts)

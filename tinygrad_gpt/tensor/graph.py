@@ -10,8 +10,8 @@ from tinygrad_gpt.backend import Array, Shape, array_module, sum_to_shape
 from tinygrad_gpt.backend.context import context, no_grad
 from tinygrad_gpt.backend.profiling import watched
 from tinygrad_gpt.tensor import mistakes
-from tinygrad_gpt.tensor.operation import routine
-from tinygrad_gpt.tensor.pending import finish_nodes, unfinished
+from tinygrad_gpt.tensor.operation import as_arrays, routine
+from tinygrad_gpt.tensor.pending import Pending, finish_nodes, unfinished
 from tinygrad_gpt.tensor.tensor import Node, Operand, Tensor, like
 
 
@@ -57,9 +57,15 @@ def walk(root: Node, grad: Array, retain_graph: bool = False, since: int = -1) -
 
 def propagate(node: Node) -> None:
     """One step of the chain rule: from this node's gradient to its inputs'."""
-    assert node.backward
-    for source, grad, is_new in node.backward(node.grad, node.inputs):
-        receive(source, grad, node.op, is_new)
+    backward, grad = node.backward, node.grad
+    if callable(backward):
+        for source, part, is_new in backward(grad, node.inputs):
+            receive(source, part, node.op, is_new)
+        return
+    is_there = type(grad) is np.ndarray and not unfinished
+    for each, rule in zip(node.inputs, backward):  # type: ignore[arg-type]
+        if each:
+            receive(each, rule(grad if is_there or isinstance(rule, Pending) else as_arrays(grad)), node.op)
 
 
 def receive(node: Node, grad: Array, sender: str, is_new: bool = False) -> None:
@@ -67,7 +73,7 @@ def receive(node: Node, grad: Array, sender: str, is_new: bool = False) -> None:
 
     A node owns the arrays that were made for it. Any other may be shared, as `a + b` hands one array to both sides.
     """
-    if not hasattr(grad, "strides") or grad.shape != node.shape or grad.dtype != node.dtype or not node.shape:
+    if not hasattr(grad, "strides") or grad.shape != node.shape or grad.dtype is not node.dtype or not node.shape:
         check_gradient(sender, grad, node.shape)
         if grad.shape != node.shape or grad.dtype != node.dtype or isinstance(grad, np.generic):
             grad, is_new = fit_gradient(grad, shape=node.shape, dtype=node.dtype), True
@@ -88,7 +94,8 @@ def check_gradient(sender: str, grad: Array, shape: Shape) -> None:
 def free(node: Node) -> None:
     """With its backward go the arrays that the op had kept."""
     for version in node.versions:
-        version.readers -= node.birth > version.moved
+        if node.birth > version.moved:
+            version.readers -= 1
     node.backward, node.inputs, node.versions = None, (), ()
 
 

@@ -42,7 +42,6 @@ class op:
     keeps_inputs = True  # may its backward read them?
     waits = False  # do its shapes or its errors depend on values? Then `capture` cannot put it off
     tensor_rule: Callable[..., Rule] | None = None  # what `grad` runs in place of the definition
-    plan: Any = None  # the fast half's notes on it
 
     def __init__(self, definition: Callable[..., Any]) -> None:
         functools.update_wrapper(self, definition, updated=())
@@ -50,32 +49,46 @@ class op:
         self.name: str = getattr(definition, "__name__", "op")
         self.respelled = respelled_for(definition) if self.is_built_in and not self.on_arrays else set()
         self.kernels: dict[str, list[Kernel]] = {"cpu": [], "cuda": []}
+        self.has_users_kernel = False
+        self.plan: Any = None  # the fast half's notes on it
+        self.least_size: float = 0  # it has said that it declines smaller inputs on the CPU
 
     def __call__(self, *inputs: Any, **options: Any) -> Tensor:
-        state, device = context(), "cpu"
-        if loans or not _are_plain(inputs) or (options and not self.takes_as_they_are(options)):
-            inputs, options, device = operands.prepared(self, inputs, options)
-        if state.tape:
-            output = state.tape.call(self, inputs, options)
-        elif state.reference or (output := fast_half(self, inputs, options, device)) is NotImplemented:
-            definition = watched(self.name, "definition", self.definition) if state.watchers else self.definition
-            output = self.run(definition, inputs, options)
-        return output  # type: ignore[no-any-return]
-
-    def takes_as_they_are(self, options: dict[str, Any]) -> bool:
-        for name, value in options.items():
-            if isinstance(value, Tensor) or name in self.respelled:
-                return False
-        return True
-
-    def run(self, definition: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
         """Unwrap the Tensors, run the definition on their arrays, and record the result."""
-        arrays = [x._data if isinstance(x, Tensor) else x for x in inputs]
-        for array in arrays:
-            if unfinished or isinstance(array, Pending):
-                arrays = as_arrays(list(inputs), to_write=not self.is_built_in)
-                break
-        return record(self, inputs, definition(*arrays, **options))
+        state, definition = context(), self.definition
+        if options or unfinished or state.tape or state.watchers or (arrays := self._small_arrays(inputs)) is None:
+            inputs, options, device = self._checked(inputs, options)
+            if state.tape:
+                return state.tape.call(self, inputs, options)  # type: ignore[no-any-return]
+            if not state.reference and (output := fast_half(self, inputs, options, device)) is not NotImplemented:
+                return output  # type: ignore[no-any-return]
+            definition = watched(self.name, "definition", definition) if state.watchers else definition
+            if not self.on_arrays:
+                return definition(*inputs, **options)  # type: ignore[no-any-return]
+            arrays = as_arrays(inputs, to_write=not self.is_built_in)
+        return record(self, inputs, definition(*arrays, **options))  # type: ignore[no-any-return]
+
+    def _small_arrays(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """None unless all are Python's numbers or small Tensors on the CPU, about which nobody need be asked."""
+        arrays = []
+        for x in inputs:
+            if type(x) not in PLAIN:
+                if not isinstance(x, Tensor) or x.version.is_gradient:
+                    return None
+                if type(x := x._data) is not np.ndarray or x.size >= self.least_size or loans:
+                    return None
+            arrays.append(x)
+        return arrays if self.least_size else None
+
+    def _checked(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, dict[str, Any], str]:
+        """The inputs, the options and the device. Tensors on the CPU and Python's numbers are taken as they are."""
+        for x in inputs:
+            if type(x) not in PLAIN and (not isinstance(x, Tensor) or x._data.device != "cpu" or x.version.is_gradient):
+                return operands.prepared(self, inputs, options)
+        for name in options:
+            if name in self.respelled or isinstance(options[name], Tensor):
+                return operands.prepared(self, inputs, options)
+        return operands.prepared(self, inputs, options) if loans else (inputs, options, "cpu")
 
     def kernel(
         self, device: str, *, accepts: Callable[..., Any] | None = None, forward_only: bool = False
@@ -87,6 +100,8 @@ class op:
         def attach(run: Function) -> Function:
             kernel, kernels = Kernel(run, accepts, forward_only, is_ours(run)), self.kernels[device]
             kernels.insert(len(kernels) if kernel.is_built_in else 0, kernel)
+            if not kernel.is_built_in:
+                self.has_users_kernel, self.least_size = True, 0
             return run
 
         return attach
@@ -124,9 +139,6 @@ class fused(op):
 
     on_arrays = False
 
-    def run(self, definition: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
-        return definition(*inputs, **options)
-
     def __get__(self, instance: Any, _: Any = None) -> Any:
         """So that it can decorate a method."""
         return self if instance is None else types.MethodType(self, instance)
@@ -138,20 +150,22 @@ class routine(op):
     is_watched = False  # does it get a row in a profile?
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        if context().reference or (result := fast_half(self, inputs, options, None)) is NotImplemented:
-            definition = watched(self.name, "definition", self.definition) if self.is_watched else self.definition
-            result = self.run(definition, inputs, options)
-        return result
-
-    def run(self, definition: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
-        return definition(*as_arrays(inputs, to_write=True), **options)
+        for x in inputs:
+            if unfinished or type(x) is not np.ndarray or x.size >= self.least_size or self.is_watched:
+                break
+        else:
+            if inputs:
+                return self.definition(*inputs, **options)
+        if not context().reference and (result := fast_half(self, inputs, options, None)) is not NotImplemented:
+            return result
+        definition = watched(self.name, "definition", self.definition) if self.is_watched else self.definition
+        return definition(*(as_arrays(inputs, to_write=True) if self.on_arrays else inputs), **options)
 
 
 class shortcut(routine):
     """Any Python, which the fast half may replace by its own while that gives the same."""
 
-    def run(self, definition: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
-        return definition(*inputs, **options)
+    on_arrays = False
 
 
 class Kernel(NamedTuple):
@@ -175,50 +189,46 @@ def record(primitive: op, inputs: Sequence[Any], result: Rule, ran_as: str = "de
     """From what a definition or a kernel returned to a Tensor, which gets a node if any input needs a gradient."""
     if not primitive.is_built_in:
         result = operands.checked_result(primitive.name, inputs, result)
-    value = result[0]
+    value, rules = result[0], result[1:]
     output: Any = tuple([_wrapped(part, inputs) for part in value]) if type(value) is tuple else _wrapped(value, inputs)
     if not context().grad_enabled:
         return output
 
-    sources = [x.node if isinstance(x, Tensor) else None for x in inputs]
-    if type(result[1]) is VJP:
-        backward = functools.partial(all_at_once, result[1].backward)
-    else:
-        backward = functools.partial(chain_rule, rules := result[1:])
-        if len(rules) < len(sources) and any(sources[len(rules) :]):
+    sources, versions = [], []
+    for x in inputs:
+        if isinstance(x, Tensor):
+            sources.append(x.node)
+            versions.append(x.version)
+        else:
+            sources.append(None)
+    backward: Backward = rules
+    if type(rules[0]) is VJP:
+        backward = functools.partial(all_at_once, rules[0].backward)
+    elif len(rules) < len(sources) or None in rules:
+        if any(sources[len(rules) :]):
             raise mistakes.too_few_rules(primitive.name, len(sources), len(rules))
-        if None in rules:
-            sources = [source if rule else None for source, rule in zip(sources, rules)]
+        sources = [source if rule else None for source, rule in zip(sources, rules)]
     if any(sources):
-        versions = [x.version for x in inputs if isinstance(x, Tensor)]
         if type(output) is tuple:
             _join(output, primitive.name, backward, sources, versions, ran_as)
-        elif is_float(output._data.dtype):
-            output.node = Node(output._data, primitive.name, backward, sources, versions, ran_as)
+        elif (array := output._data).dtype.kind == "f" or is_float(array.dtype):
+            output.node = Node(array, primitive.name, backward, sources, versions, ran_as)
             output.version.readers += not output.version.views  # its backward may read its value, as that of exp does
     return output
 
 
-def chain_rule(rules: Sequence[Any], grad: Array, sources: Sources) -> Iterator[tuple[Node, Array, bool]]:
-    """A node's backward: each input's function turns the gradient of the value into that of the input."""
-    for source, rule in zip(sources, rules):
-        if source:
-            is_there = type(grad) is np.ndarray and not unfinished
-            yield source, rule(grad if is_there or isinstance(rule, Pending) else as_arrays(grad)), False
-
-
 def all_at_once(rule: Callable[..., Any], grad: Array, sources: Sources) -> Iterator[tuple[Node, Array, bool]]:
-    """The same for a VJP. An input that is given twice gets no array to add to, as two threads might add at once."""
+    """A VJP's backward. An input that is given twice gets no array to add to, as two threads might add at once."""
     into = [node.grad if node and node.owns_grad and sources.count(node) == 1 else None for node in sources]
     if not isinstance(rule, Pending):
-        grad, into = as_arrays(grad), as_arrays(into, to_write=True)
+        grad, into = as_arrays(grad), [x if x is None else as_arrays(x, to_write=True) for x in into]
     for source, so_far, part in zip(sources, into, rule(grad, [node is not None for node in sources], into)):
         if source and part is not None and part is not so_far:
             yield source, part, True
 
 
 def _join(outputs: Sequence[Tensor], name: str, backward: Backward, *history: Any) -> None:
-    """An op that has several values gets one node, and each value a node that only hands its gradient on."""
+    """An op that has several values gets one node. Others hand it the values' gradients, with zeros for the unused."""
     likes = [{"shape": y.shape, "dtype": y.dtype, "device": y.device} for y in outputs]
 
     def hand_on(index: int, grad: Array, sources: Any) -> Any:
@@ -226,45 +236,36 @@ def _join(outputs: Sequence[Tensor], name: str, backward: Backward, *history: An
         sources[0].grad[index] = grad
         return ()
 
-    def of_all(grads: Sequence[Array | None], sources: Sources) -> Any:
-        parts = [filled(**like, value=0) if grad is None else grad for grad, like in zip(grads, likes)]
-        return backward(tuple(parts), sources)
+    def complete(grads: Sequence[Array | None], sources: Any) -> Any:
+        sources[0].grad = tuple([filled(**like, value=0) if x is None else x for x, like in zip(grads, likes)])
+        return ()
 
-    whole = Node(outputs[0]._data, name, of_all, *history)
+    whole = Node(outputs[0]._data, name, backward, *history)
+    parts = Node(outputs[0]._data, name, complete, [whole], (), whole.ran_as)
     for index, y in enumerate(outputs):
         if is_float(y.dtype):
-            y.node = Node(y._data, name, functools.partial(hand_on, index), [whole], (), whole.ran_as)
+            y.node = Node(y._data, name, functools.partial(hand_on, index), [parts], (), whole.ran_as)
             y.version.readers += not y.version.views
 
 
 def _wrapped(value: Any, inputs: Sequence[Any]) -> Tensor:
-    if not (type(value) is np.ndarray or isinstance(value, Pending) or is_array(value)):
+    if type(value) is not np.ndarray and not isinstance(value, Pending) and not is_array(value):
         value = np.asarray(value)  # numpy gives scalars for 0-d results
-    output = Tensor.wrap(value)
-    source = inputs[0] if inputs else None
-    may_be_view = isinstance(source, Tensor) and (value.base is not None or value is source._data)
-    if source is not None and may_be_view and (isinstance(value, Pending) or owner(value) is owner(source._data)):
-        source.share(output, detached=source.node is not None and not context().grad_enabled)
+    output, source = Tensor.wrap(value), inputs[0] if inputs else None
+    if isinstance(source, Tensor) and (value.base is not None or value is source._data):  # noqa: SIM102
+        if isinstance(value, Pending) or owner(value) is owner(source._data):  # a view
+            source.share(output, detached=source.node is not None and not context().grad_enabled)
     return output
-
-
-def _are_plain(inputs: Sequence[Any]) -> bool:
-    """The usual case: Tensors on the CPU and Python's numbers, which an op takes as they are."""
-    for x in inputs:
-        if isinstance(x, Tensor):
-            if x._data.device != "cpu" or x.version.is_gradient:
-                return False
-        elif type(x) not in PLAIN:
-            return False
-    return True
 
 
 def as_arrays(x: Any, to_write: bool = False) -> Any:
     """With an array that holds its values in the place of each Tensor, and of all that is pending. Also in lists."""
+    if type(x) is np.ndarray and not unfinished:
+        return x
     if isinstance(x, Tensor):
         x._data = as_arrays(x._data, to_write)
         return x._data
-    if isinstance(x, list | tuple):
+    if isinstance(x, (list, tuple)):
         return getattr(x, "_make", type(x))([as_arrays(item, to_write) for item in x])
     return computed(x, to_write=to_write) if isinstance(x, Pending) or (unfinished and is_array(x)) else x
 

@@ -27,8 +27,9 @@ else:
 Table = TypeVar("Table", bound=type)
 Operand: TypeAlias = Any  # a Tensor, an array, a list or a scalar
 Sources: TypeAlias = "Sequence[Node | None]"  # the nodes of an op's inputs, with None where no gradient is needed
-# From the gradient of an op's value to its inputs': each one's node, its gradient, and whether that is a new array.
-Backward: TypeAlias = "Callable[[Array, Sources], Iterable[tuple[Node, Array, bool]]]"
+# From the gradient of an op's value to its inputs': a function for each input, or one for all. That one gives each
+# input's node, its gradient, and whether that is a new array.
+Backward: TypeAlias = "tuple[Any, ...] | Callable[[Array, Sources], Iterable[tuple[Node, Array, bool]]]"
 
 now = itertools.count().__next__  # a clock that ticks each time it is read
 
@@ -39,10 +40,7 @@ class Node:
     It points to the nodes before it and never to a Tensor, so the graph has no cycles.
     """
 
-    grad: Array | None = None
-    owns_grad = False  # may that array be overwritten? See graph.py
-    hooks: Sequence[Any] = ()
-    retained: Node | None = None  # the leaf that keeps a copy of the gradient, after `retain_grad`
+    __slots__ = "backward birth dtype grad hooks inputs op owns_grad ran_as retained shape versions".split()  # noqa: SIM905
 
     def __init__(
         self,
@@ -56,6 +54,10 @@ class Node:
         self.shape, self.dtype, self.op, self.ran_as = value.shape, value.dtype, op, ran_as
         self.backward, self.inputs, self.versions = backward, inputs, versions
         self.birth = now()  # a node is born after its inputs, which gives the order to walk in
+        self.grad: Array | None = None
+        self.owns_grad = False  # may that array be overwritten? See graph.py
+        self.hooks: Sequence[Any] = ()
+        self.retained: Node | None = None  # the leaf that keeps a copy of the gradient, after `retain_grad`
         for version in versions:
             version.readers += 1
 

@@ -6,6 +6,7 @@ from then on. So whatever the Python does, the same work is done as without `cap
 Nobody outside holds on to a recording's memory. A value that is handed out, or that outlives its call, is copied.
 """
 
+import itertools
 import threading
 import warnings
 import weakref
@@ -50,13 +51,14 @@ def perform(
     if not may_wait:  # it is a user's
         return function(*as_arrays(operands, writes), **options)
     if (call := this_thread.call) and not context().watchers:
-        operands = held(operands)
-        others = [work for work in unfinished if type(work) is Call and work is not call]  # of other threads
-        arrays = list(filter(is_array, leaves(operands))) if loans or others else ()
-        if not any(map(is_lent, arrays)):  # anybody may read or write that at any time
-            for other in others:
-                for array in arrays:
-                    other.finish_with(array, writes)
+        if len(unfinished) > 1 or loans:
+            operands = held(operands)
+            others = [work for work in unfinished if type(work) is Call and work is not call]  # of other threads
+            arrays = list(filter(is_array, leaves(operands))) if loans or others else ()
+            may_wait = not any(map(is_lent, arrays))  # anybody may read or write that at any time
+            for other, array in itertools.product(others, arrays):
+                other.finish_with(array, writes)
+        if may_wait:
             return call.defer(function, operands, options, writes, floats_vary, name)
     arrays = as_arrays(operands, writes)
     with working():
@@ -176,16 +178,8 @@ class Call:
     ) -> Any:
         with self.lock:
             segment = self.segment
-            key = (
-                function,
-                context().tf32,
-                segment.describe(operands, floats_vary),
-                segment.describe([*options.items()]),
-            )
-            if writes:
-                segment.written.update(
-                    [id(owner(self.current(x) if type(x) is Deferred else x)) for x in leaves(operands)]
-                )
+            of_options = segment.describe([*options.items()]) if options else (list,)
+            key = function, context().tf32, segment.describe(operands, floats_vary), of_options
             if (place := self.place.next.get(key)) is not None:
                 outputs = segment.promise(place, self)
             else:
@@ -255,7 +249,7 @@ class Call:
             end.recording = recording = None
             end.next.clear()  # a recording must be younger than those before it, or it might overwrite their results
         varying = recording.staged if recording else self._varying(end)
-        self.obstacle = end.failure or _hazard(segment, varying)
+        self.obstacle = end.failure or _hazard(segment, varying, recording)
         if self.obstacle:
             return False
         memory.lodger = self
@@ -318,7 +312,7 @@ class Call:
             is_due = this_thread.call is self and not self.is_the_librarys
         else:
             memory = owner(array)
-            is_due = id(memory) in segment.written or (
+            is_due = id(memory) in segment.written() or (
                 to_write and any(owner(segment.values[at]) is memory for at in list(segment.inputs.values()))
             )
         if is_due:
@@ -338,7 +332,7 @@ class Call:
 
     def fetch(self, x: Deferred, briefly: bool) -> None:
         with self.lock:
-            if x.segment or id(owner(x.value)) in self.segment.written:
+            if x.segment or id(owner(x.value)) in self.segment.written():
                 self.flush()
             pair = self.counterparts.get(id(owner(x.value)))
             if pair and pair[1] is None and not (briefly and this_thread.call is self):
@@ -356,13 +350,13 @@ class Call:
         return not any(callable(x.value) for x in alive)
 
 
-def _hazard(segment: Segment, staged: Any) -> str | None:
+def _hazard(segment: Segment, staged: Collection[int], recording: Recording | None) -> str | None:
     """What a recording would get wrong."""
-    if any(id(owner(segment.values[position])) in segment.written for position in staged):
-        owners = Counter(id(owner(segment.values[position])) for position in segment.inputs.values())
-        if any(owners[memory := id(owner(segment.values[at]))] > 1 and memory in segment.written for at in staged):
-            return "it writes to memory that it also gets as a new view on each call"
-    on_cpu = [place for place in segment.places if not place.on_gpu]
+    owners = [id(owner(segment.values[position])) for position in staged]
+    others = recording.resident_owners if recording else segment.owners_besides(staged)
+    if any([(x in others or owners.count(x) > 1) and x in segment.written() for x in owners]):
+        return "it writes to memory that it also gets as a new view on each call"
+    on_cpu = [] if recording else [place for place in segment.places if not place.on_gpu]
     if len(on_cpu) < len(segment.places) and any(place.writes for place in on_cpu):
         return "it updates values on the CPU in between its work on the GPU"
     return None

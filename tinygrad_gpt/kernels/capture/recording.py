@@ -32,6 +32,8 @@ class Recording:
         inputs = {position: segment.values[position] for position in segment.inputs.values()}
         self.resident = {position: x for position, x in inputs.items() if position not in varying}
         self.staged = {position: _laid_out_like(x) for position, x in inputs.items() if position in varying}
+        self.resident_owners = segment.owners_besides(varying)
+        self.written = {position for place in segment.places for position in place.written} & self.staged.keys()
         self.numbers = np.zeros(len(segment.numbers))
         self.results: dict[int, Any] = {}  # what outlives the segment
         self.owners: list[Array] = []  # of their memory, where that is the recording's
@@ -94,10 +96,9 @@ class Recording:
             place[...] = segment.values[position]
 
     def _write_back(self, segment: Segment) -> None:
-        for position, place in self.staged.items():
-            given = segment.values[position]
-            if id(owner(given)) in segment.written and getattr(given.flags, "writeable", True):
-                given[...] = place
+        for position in self.written:
+            if getattr(segment.values[position].flags, "writeable", True):
+                segment.values[position][...] = self.staged[position]
 
     # What kernels tell it
 

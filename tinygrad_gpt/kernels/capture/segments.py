@@ -5,6 +5,7 @@ each operand comes from. Descriptions form a tree of **places**, through which e
 remembers the shapes of what its work gives, so a later call needs to run nothing to know them.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class Deferred(Pending):
 
     def __call__(self, *operands: Any) -> Any:
         if (call := self.call) and call is this_thread.call:
-            return call.perform(pull, (self, *operands), {}, writes=True, name="backward")
+            return call.perform(pull, (self, *operands), {}, True, name="backward")
         return pull(*as_arrays((self, *operands), to_write=True))
 
 
@@ -55,16 +56,15 @@ def pull(backward: Callable[..., Any], grad: Array, *others: Any) -> Any:
 
 def held(x: Any) -> Any:
     """What an operand stands for: arrays, and this thread's `Deferred`s. A formula that it comes from runs now."""
-    data = x._data if isinstance(x, Tensor) else x
-    while isinstance(data, Pending):
-        if type(data) is Deferred and data.call is this_thread.call is not None:
-            break
-        data = data.result(False)
     if isinstance(x, Tensor):
-        x._data = data
-    elif isinstance(x, list | tuple):
-        return getattr(x, "_make", type(x))([held(item) for item in x])
-    return data
+        if type(x._data) is not np.ndarray:
+            x._data = held(x._data)
+        return x._data
+    while isinstance(x, Pending) and not (type(x) is Deferred and x.call is this_thread.call is not None):
+        x = x.result(False)
+    if isinstance(x, (list, tuple)):
+        return getattr(x, "_make", type(x))([y if y is None or type(y) is np.ndarray else held(y) for y in x])
+    return x
 
 
 class Output(NamedTuple):
@@ -84,6 +84,7 @@ class Place:
         self.result: Any = None
         self.outputs: list[Output] = []
         self.reads: list[int] = []
+        self.written: list[int] = []  # the positions of the inputs to whose memory it may write
         self.on_gpu = self.writes = False
 
     def run(self, values: Any) -> Any:
@@ -101,40 +102,71 @@ class Segment:
         self.numbers: list[int] = []
         self.places: list[Place] = []  # those that have work to do
         self.has_run = False  # once a place is new, each piece of work is done at once
-        self.written: set[int] = set()  # the ids of the owners of that memory
+        self.promised: list[weakref.ref[Deferred]] = []
+        self._written, self._places_seen = set[int](), 0
 
-    def describe(self, x: Any, floats_vary: bool = False) -> Any:
-        kind = type(x)
-        if kind in SIMPLE:
-            return CONSTANT, kind, x  # with its type, since True equals 1
-        if kind is Deferred:
-            if x.segment is self:
-                return x.position
-            if callable(x := x.call.current(x)):
-                return GIVEN, self._position_of(x)
-        elif kind is tuple or kind is list or isinstance(x, tuple):
-            return kind, *[self.describe(item, floats_vary) for item in x]
-        elif kind is float and floats_vary:
-            self.numbers.append(len(self.values))
-            self.values.append(x)
-            return GIVEN, self.numbers[-1]
-        elif kind is slice:
-            return kind, self.describe(x.start), self.describe(x.stop), self.describe(x.step)
-        if is_array(x):
-            return GIVEN, self._position_of(x), x.shape, x.dtype, x.strides, type(x)
-        return CONSTANT, str(x) if kind is float and not x else kind, x  # 0.0 equals -0.0
+    def describe(self, items: Sequence[Any], floats_vary: bool = False) -> tuple[Any, ...]:
+        """Of operands, none of which waits in a formula. One that the segment knows is described by its position."""
+        description: list[Any] = [type(items)]
+        values, inputs = self.values, self.inputs
+        for x in items:
+            if isinstance(x, Tensor):
+                x = x._data
+            kind = type(x)
+            if kind is not np.ndarray and isinstance(x, Pending):
+                if kind is not Deferred or x.segment is not self:
+                    x = held(x)
+                if type(x) is Deferred:
+                    description.append(x.position if x.segment is self else self._of_earlier(x))
+                    continue
+                kind = type(x)
+            if kind in SIMPLE:
+                description.append((CONSTANT, kind, x))  # with its type, since True equals 1
+            elif kind is np.ndarray or (kind is not list and kind is not tuple and is_array(x)):
+                if (position := inputs.get(id(x))) is None:
+                    inputs[id(x)] = position = len(values)
+                    values.append(x)
+                description.append((GIVEN, position, x.shape, x.dtype, x.strides, kind))
+            elif kind is list or isinstance(x, tuple):
+                description.append(self.describe(x, floats_vary))
+            elif kind is float and floats_vary:
+                description.append((GIVEN, len(values)))
+                self.numbers.append(len(values))
+                values.append(x)
+            elif kind is slice:
+                description.append((kind, *self.describe((x.start, x.stop, x.step))[1:]))
+            else:
+                description.append((CONSTANT, str(x) if kind is float and not x else kind, x))  # 0.0 equals -0.0
+        return tuple(description)
 
-    def _position_of(self, given: Any) -> int:
-        if (position := self.inputs.get(id(given))) is None:
-            position = self.inputs[id(given)] = len(self.values)
-            self.values.append(given)
-        return position
+    def _of_earlier(self, x: Deferred) -> Any:
+        """An array or a backward function that an earlier segment of this call gave."""
+        if not callable(value := x.call.current(x)):
+            return self.describe([value])[1]
+        if id(value) not in self.inputs:
+            self.inputs[id(value)] = len(self.values)
+            self.values.append(value)
+        return GIVEN, self.inputs[id(value)]
+
+    def written(self) -> set[int]:
+        """The ids of the owners of the memory that its work may write to."""
+        for place in self.places[self._places_seen :]:
+            self._written.update([id(owner(self.values[position])) for position in place.written])
+        self._places_seen = len(self.places)
+        return self._written
+
+    def owners_besides(self, positions: Collection[int]) -> set[int]:
+        return {id(owner(self.values[at])) for at in self.inputs.values() if at not in positions}
 
     def learn(self, place: Place) -> list[Any]:
         """Do a new place's work, and note there what it gives. Gives the values of its outputs."""
         place.reads = _positions_in(place.key[2])
-        read = {at: self.values[at] for at in place.reads}
-        values = {at: x().value if type(x) is weakref.ref else x for at, x in read.items()}  # type: ignore[union-attr]
+        read = {at: x() if type(x := self.values[at]) is weakref.ref else x for at in place.reads}
+        values = {at: x.value if type(x) is Deferred else x for at, x in read.items()}
+        for x in read.values() if place.writes else ():
+            while type(x) is Deferred:
+                x = x.base
+            place.written += [self.inputs[id(x)]] if is_array(x) else []
         owners, found = {id(owner(x)): at for at, x in values.items()}, list[Any]()
 
         def output(x: Any) -> Any:
@@ -158,12 +190,13 @@ class Segment:
             x.shape, x.dtype, x.size, x.strides, x.device = layout
             x.call, x.segment, x.position, x.value = call, self, position, None
             x.base = None if base is None else given() if type(given := values[base]) is weakref.ref else given
-            values.append(weakref.ref(x))
+            values.append(reference := weakref.ref(x))
+            self.promised.append(reference)
             made.append(x)
         return made
 
     def alive(self) -> dict[int, Deferred]:
-        return {at: x for at, value in enumerate(self.values) if type(value) is weakref.ref and (x := value())}
+        return {x.position: x for x in filter(None, map(operator.call, self.promised))}
 
     def run(self, values: list[Any], kept: Collection[int], before: Callable[[Place], None] | None = None) -> None:
         """Do the work, on and into `values`. An array is freed after its last use, unless it is to be `kept`."""
@@ -190,11 +223,10 @@ def changed_shape() -> Exception:
 
 
 def filled_in(result: Any, outputs: Sequence[Deferred]) -> Any:
-    if type(result) is Nth:
-        return outputs[result]
-    if isinstance(result, list | tuple):
-        return getattr(result, "_make", type(result))([filled_in(part, outputs) for part in result])
-    return result
+    if not isinstance(result, (list, tuple)):
+        return outputs[result] if type(result) is Nth else result
+    parts = [outputs[x] if type(x) is Nth else x if type(x) in SIMPLE else filled_in(x, outputs) for x in result]
+    return parts if type(result) is list else tuple.__new__(type(result), parts)
 
 
 def _as_array(x: Any) -> Any:

@@ -116,7 +116,7 @@ class Program:
         if self._launch:
             for watcher in context().watchers:
                 watcher.see_source(self.source())
-            self._launch([values[at] for at in self.arrays], [values[at] for at in self.numbers])
+            self._launch([*map(values.__getitem__, self.arrays)], [*map(values.__getitem__, self.numbers)])
         else:
             repeated(lambda *_: evaluate(self.stores, values), *[values[at] for at in self.arrays])
 
