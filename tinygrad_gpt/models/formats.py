@@ -95,6 +95,14 @@ class FamilyFormat(Format):
     keeps its embedding as `token_embedding`, its layers as `blocks`, and its `head`.
     """
 
+    keys: ClassVar[Mapping[str, str]] = {  # those that most families share
+        "vocab_size": "vocab_size",
+        "embed_dim": "hidden_size",
+        "num_heads": "num_attention_heads",
+        "num_layers": "num_hidden_layers",
+        "max_seq_len": "max_position_embeddings",
+        "ff_dim": "intermediate_size",
+    }
     architecture: ClassVar[str]  # transformers' class
     modules: ClassVar[Mapping[str, str]]  # the name of each layer that has weights; within a block, from there
     block_prefix: ClassVar[str]  # what comes before the number of a block
@@ -183,7 +191,7 @@ class FamilyFormat(Format):
 
     def _spelled_out(self, weights: StoredWeights) -> dict[str, str]:
         """A file that was saved without the head lacks the first part of each name. Any head may be `lm_head`."""
-        base, head, names = self.block_prefix.partition(".")[0] + ".", self.modules["head"], {}
+        base, head, names = self.block_prefix.partition(".")[0] + ".", self.modules.get("head", "head"), {}
         for name in (name for name in weights.shapes if not name.endswith(self.constants)):
             layer, _, kind = name.rpartition(".")
             names[f"{head}.{kind}" if layer in (head, "lm_head") else base + name.removeprefix(base)] = name

@@ -110,12 +110,7 @@ class GPTNeoX(LanguageModel):
 class GPTNeoXFormat(FamilyFormat):
     architecture, block_prefix = "GPTNeoXForCausalLM", "gpt_neox.layers"
     keys: ClassVar = {
-        "vocab_size": "vocab_size",
-        "embed_dim": "hidden_size",
-        "num_heads": "num_attention_heads",
-        "num_layers": "num_hidden_layers",
-        "max_seq_len": "max_position_embeddings",
-        "ff_dim": "intermediate_size",
+        **FamilyFormat.keys,
         "dropout": "hidden_dropout",
         "attention_dropout": "attention_dropout",
         "attention_bias": "attention_bias",

@@ -20,14 +20,9 @@ if TYPE_CHECKING:
 class LlamaFormat(FamilyFormat):
     architecture = "LlamaForCausalLM"
     keys: ClassVar = {
-        "vocab_size": "vocab_size",
-        "embed_dim": "hidden_size",
-        "num_heads": "num_attention_heads",
-        "num_layers": "num_hidden_layers",
-        "max_seq_len": "max_position_embeddings",
+        **FamilyFormat.keys,
         "num_kv_heads": "num_key_value_heads",
         "head_dim": "head_dim",
-        "ff_dim": "intermediate_size",
         "dropout": "attention_dropout",
         "rope_base": "rope_theta",
         "rope_scaling": "rope_scaling",

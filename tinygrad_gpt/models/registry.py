@@ -33,6 +33,8 @@ def register_model(name: str, format: type[FamilyFormat] | None = None) -> Calla
     """
     if format is not None and not (isinstance(format, type) and issubclass(format, FamilyFormat)):
         raise TypeError(f"a format is a subclass of FamilyFormat, and not an instance; got {format!r}")
+    if format and not (all(hasattr(format, x) for x in ("architecture", "block_prefix", "modules"))):
+        raise TypeError(f"{format.__name__} must state its architecture, its block_prefix and its modules")
 
     def register(model_class: ModelClass) -> ModelClass:
         owner = _full_name(families[name].model_class if name in families else model_class)
