@@ -7,7 +7,19 @@ from tinygrad_gpt import profile
 from tinygrad_gpt.kernels.capture.recording import Recording
 
 # Views, and the few small ops that turn positions into angles or add them to one row.
-MAY_RUN_AS_DEFINED = {"reshape", "swapaxes", "index", "take", "split_at", "maximum", "add", "multiply", "cast", "sin", "cos"}
+MAY_RUN_AS_DEFINED = {
+    "reshape",
+    "swapaxes",
+    "index",
+    "take",
+    "split_at",
+    "maximum",
+    "add",
+    "multiply",
+    "cast",
+    "sin",
+    "cos",
+}
 BY_HAND = {
     "linear",
     "rounded_int8_linear",

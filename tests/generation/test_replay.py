@@ -26,13 +26,19 @@ def replays(monkeypatch):
 
 def replayed_and_plain(model):
     replayed = model.generate(PROMPTS, 20, seed=0, details=True)
-    with profile():  # a watcher must see every op, so there is no replay
+    with profile():  # a watcher must see every op, so nothing is replayed
         return replayed, model.generate(PROMPTS, 20, seed=0, details=True)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "change", [lambda model: model, lambda model: model.quantize("int8"), lambda model: nn.add_lora(model, 2)]
+    "change",
+    [
+        lambda model: model,
+        lambda model: model.quantize("int8"),
+        lambda model: model.quantize("bfloat16"),
+        lambda model: nn.add_lora(model, 2),
+    ],
 )
 def test_every_stock_model(kind, change, replays):
     replayed, plain = replayed_and_plain(change(tiny(kind)))
@@ -135,16 +141,16 @@ def test_a_change_in_the_middle_of_a_stream_takes_effect(change, device, request
     if device == "cuda":
         request.getfixturevalue("cupy")
 
-    def streamed(change):
+    def streamed(change, **options):
         manual_seed(0)
         model, tokens = GPT2.from_preset("mini", num_layers=1, embed_dim=16, num_heads=2).to(device), []
         model.norm.weight.data *= 30
-        for token in model.stream([1, 2], 14, seed=0):
+        for token in model.stream([1, 2], 14, seed=0, **options):
             tokens.append(token)
             if len(tokens) == 6:
                 change(model)
         return tokens
 
     with profile():
-        expected = streamed(CHANGES[change])
+        expected = streamed(CHANGES[change], speculate=False)
     assert streamed(CHANGES[change]) == expected != streamed(lambda _: None)

@@ -36,7 +36,7 @@ def command(
     from tinygrad_gpt.generation import Chat
 
     rules = sample.checked_rules(temperature, top_k, top_p, min_p, repetition_penalty)
-    model = options.open_model(source, device, quantize, tokenizer, dtype)
+    model = options.open_model(source, device, quantize or options.IF_EXACT, tokenizer, dtype)
     chat = Chat(model, system and options.as_typed(system), special=special)
     rules.update(slide=slide, use_cache=not no_cache, stop=[options.as_typed(text) for text in stop or ()])
     rules.update(details=log_probs or as_json, max_new_tokens=max_new_tokens)

@@ -45,7 +45,7 @@ def command(
 
     if task and (stride is not None or (field and task == "choices")):
         raise ValueError(f"{'--field' if stride is None else '--stride'} does not apply to --task {task}; leave it out")
-    model = options.open_model(source, device, quantize, tokenizer, dtype)
+    model = options.open_model(source, device, quantize or options.IF_EXACT, tokenizer, dtype)
     how: dict[str, Any] = {"window": window, "encoding": encoding, "field": field or "text", "special": special}
     how.update(ignore_fields=ignore_fields or (), quiet=False)
     result: Any

@@ -10,7 +10,9 @@ from typer import Argument, Option
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a model folder or a Hugging Face id.")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if there is one.")]
-Quantize = Annotated[Literal["int8"] | None, Option(help="Run on 8-bit weights: faster, and smaller.")]
+Quantize = Annotated[
+    Literal["int8", "bfloat16"] | None, Option(help="Run on narrower weights. [default: bfloat16, if it loses nothing]")
+]
 Dtype = Annotated[
     Literal["float32", "bfloat16"] | None, Option(help="bfloat16 halves the weights' memory. [default: float32]")
 ]
@@ -29,6 +31,7 @@ NewTokenizer = Annotated[
 ModelTokenizer = Annotated[str | None, Option(metavar="byte|FILE|MODEL", help="For a model that has no tokenizer.")]
 VocabSize = Annotated[int | None, Option(metavar="N", help="Of --tokenizer bpe. [default: 4096]")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+IF_EXACT = "bfloat16, if it loses nothing"
 JSON_FORMAT = 1
 TEXT_HELP = "Files or folders of text, CSV, JSON, gzip or tokens; - is standard input."
 FLAGS = {"with truncate=True": "with --truncate", "in ignore_fields": "with --ignore-field"}  # for the library's names
@@ -49,6 +52,7 @@ def open_model(
     """On its device, and with a tokenizer."""
     from tinygrad_gpt.backend import choose_device
     from tinygrad_gpt.models import load_model
+    from tinygrad_gpt.models.quantized import is_exact_in_bfloat16
 
     device, passed_over = choose_device(device)
     model = load_model(source)
@@ -63,6 +67,8 @@ def open_model(
     if passed_over:
         print(f"Using the CPU: {passed_over}.", file=sys.stderr)
     model.to(device, dtype)
+    if quantize == IF_EXACT:  # as it is for a model that was published in bfloat16
+        quantize = "bfloat16" if device == "cpu" and not dtype and is_exact_in_bfloat16(model) else None
     return model.quantize(quantize) if quantize else model
 
 

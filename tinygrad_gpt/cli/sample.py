@@ -65,7 +65,7 @@ def command(
         raise ValueError("--prompt, --prompt-file and --interactive each give the prompt; use one of them")
     text = read_text(prompt_file, encoding) if prompt_file else options.as_typed(prompt or "")
     rules = checked_rules(temperature, top_k, top_p, min_p, repetition_penalty)
-    model = options.open_model(source, device, quantize, tokenizer, dtype)
+    model = options.open_model(source, device, quantize or options.IF_EXACT, tokenizer, dtype)
     if prompt is None and prompt_file is None and not interactive and options.is_piped():
         print("Standard input is not read; to take the prompt from it, add --prompt-file -", file=sys.stderr)
     rules.update(seed=seed, slide=slide, use_cache=not no_cache, stop=[options.as_typed(text) for text in stop or ()])

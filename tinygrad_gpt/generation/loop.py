@@ -141,6 +141,6 @@ def last(logits: Tensor) -> Logits:
 
 
 @shortcut
-def decode(decoder: Decoder, rows: Sequence[Row], max_new_tokens: int, *, owns_cache: bool) -> Iterator[None]:
-    """The fast half may run the same loop with a recorded `step`. It may swap a cache that the decoder owns."""
+def decode(decoder: Decoder, rows: Sequence[Row], max_new_tokens: int, **allowed: bool) -> Iterator[None]:
+    """The fast half runs the same loop with a faster `step`, which may `speculate`, or swap a cache that it owns."""
     return decoder.run(rows, max_new_tokens)

@@ -63,6 +63,7 @@ def start(
     logits_rule: LogitsRule | None = None,
     seed: int | None = None,
     use_cache: bool = True,
+    speculate: bool = True,
     slide: int | None = None,
     truncate: bool = False,
     stop_tokens: int | Collection[int] | None = None,
@@ -112,7 +113,8 @@ def start(
         cache = cache_for(model, len(rows), min(context, max(len(row.tokens) for row in rows) + max_new_tokens))
     last_only = _takes_options(model) and (cache is not None or is_plain(modules))  # else its head might look back
     decoder = Decoder(model, last_only, Watch(modules), cache, sampler, context, slide, stop_tokens, details)
-    return [row.result for row in rows], decode(decoder, rows, max_new_tokens, owns_cache=cache is not kept)
+    steps = decode(decoder, rows, max_new_tokens, owns_cache=cache is not kept, speculate=speculate)
+    return [row.result for row in rows], steps
 
 
 def _takes_options(model: Model) -> bool:

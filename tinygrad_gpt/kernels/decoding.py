@@ -4,6 +4,7 @@ If every line that the step runs is the library's own, untouched, its recording 
 """
 
 import math
+import time
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,22 +19,29 @@ from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.generation.loop import Decoder, Row
 from tinygrad_gpt.generation.sampling import Sampler, log_probability
 from tinygrad_gpt.kernels.capture.calls import Recordings
+from tinygrad_gpt.kernels.dispatch import plan_of
+from tinygrad_gpt.kernels.guessing import Guesser
 from tinygrad_gpt.kernels.loading import SLOWER
 from tinygrad_gpt.kernels.state import this_thread
 from tinygrad_gpt.kernels.untouched import Untouched
+from tinygrad_gpt.models.quantized import MAX_EXACT_ROWS
 from tinygrad_gpt.nn import KVCache, evaluating, lora
 from tinygrad_gpt.nn.cache import PADDING
+from tinygrad_gpt.nn.functional import linear
+from tinygrad_gpt.nn.functional.attention import attend
 from tinygrad_gpt.tensor import Tensor, capture, no_grad
 from tinygrad_gpt.tensor.operation import routine
 from tinygrad_gpt.tensor.pending import Pending
 from tinygrad_gpt.tensor.tensor import now
 
 RUN_AHEAD = 16  # tokens between two reads by the host
+CHECKED_AT_ONCE = 8  # tokens in a pass that checks guesses
 WORTH_RECORDING = 8  # tokens; recording costs about three plain steps
+FIRST_COST, MARGIN = 1.0, 0.1  # right guesses that a pass must promise: before it has been timed, and beyond its time
 LEAST_CAPACITY = 256  # of a cache that is kept, so that it suits the next call too
 MOST_KEPT_BYTES = 1 << 30
 
-kept_steps: "weakref.WeakKeyDictionary[Any, Step]" = weakref.WeakKeyDictionary()  # on a GPU, for a model's next call
+kept_steps: "weakref.WeakKeyDictionary[Any, Step]" = weakref.WeakKeyDictionary()  # for a model's next call
 
 
 def rules_of(sampler: Sampler) -> NDArray[np.float64]:
@@ -63,24 +71,26 @@ sample_next.waits = sample_next.is_watched = True
 
 
 class Step:
-    """One token through an untouched model. Its inputs stay on the device, where on a GPU sampling advances them."""
+    """A pass through an untouched model. Its inputs stay on the device, where on a GPU sampling advances them."""
 
-    def __init__(self, model: Any, cache: KVCache, owns_cache: bool, untouched: Untouched) -> None:
+    def __init__(self, model: Any, cache: KVCache, owns_cache: bool, untouched: Untouched, length: int = 1) -> None:
         xp, batch = array_module(cache.keys), len(cache.lengths)
         self.cache, self.owns_cache, self.untouched = cache, owns_cache, untouched
-        self.ids, self.positions = ids, positions = [xp.zeros((batch, 1), np.int64) for _ in range(2)]
+        self.ids, self.positions = ids, positions = [xp.zeros((batch, length), np.int64) for _ in range(2)]
         self.draws, self.chosen = xp.zeros((batch, RUN_AHEAD), np.float32), xp.zeros((batch, RUN_AHEAD, 2), np.float64)
         self.rules = xp.zeros(len(rules_of(Sampler())), np.float64)
         self.on_gpu = on_gpu = device_of(ids) != "cpu"
         self.user: Any = lambda: None  # a weak reference to the decoder that has it
         self.logits: Any = None  # where a replay leaves them, once there can be one with no Python
+        self.seconds = math.inf  # of a replay
+        self.checking: Step | None = None  # the longer pass that checks guesses
         owner: Any = weakref.ref(model)
         state = (ids, positions, self.draws, self.chosen, self.rules)
 
         @no_grad()
         @evaluating()
         def step() -> Tensor:
-            logits: Tensor = owner()(Tensor.wrap(ids), cache=cache.at(Tensor.wrap(positions)), last_only=True)
+            logits: Tensor = owner()(Tensor.wrap(ids), cache=cache.at(Tensor.wrap(positions)))
             if on_gpu:
                 sample_next(logits[:, -1], *state)
             return logits
@@ -90,17 +100,23 @@ class Step:
         self.captured.recordings.chains = on_gpu
 
     def set_inputs(self, ids: Sequence[Sequence[int]], active: NDArray[np.bool_]) -> None:
-        xp = array_module(self.ids)
-        self.ids[...] = xp.asarray(np.array(ids))
-        self.positions[...] = xp.asarray(np.where(active, self.cache.lengths, PADDING)[:, None])
+        xp, length = array_module(self.ids), len(ids[0])
+        if length < self.ids.shape[1]:
+            self.positions[:, length:] = PADDING
+        self.ids[:, :length] = xp.asarray(np.array(ids))
+        positions = self.cache.lengths[:, None] + np.arange(length)
+        self.positions[:, :length] = xp.asarray(np.where(active[:, None], positions, PADDING))
 
     def __call__(self, ids: Sequence[Sequence[int]], active: NDArray[np.bool_]) -> Tensor:
+        """It leaves the cache's lengths as they are."""
         self.set_inputs(ids, active)
-        if self.logits is not None:
+        if self.logits is not None and not context().watchers:
+            start = time.perf_counter()
             self.replay()
+            self.seconds = min(time.perf_counter() - start, 1.05 * self.seconds)  # it grows with the text
             return Tensor.wrap(self.logits)
         logits: Tensor = self.captured()
-        recordings = self.captured.recordings.last
+        recordings = None if context().watchers else self.captured.recordings.last
         if recordings and not any(each.staged for each in recordings):  # an op that ran in Python would stage its value
             self.logits = logits._data
             while isinstance(self.logits, Pending):
@@ -131,7 +147,7 @@ class Step:
 
 
 def _step_for(model: Any, cache: KVCache, sampler: Sampler, may_swap: bool) -> Step | None:
-    """On a GPU it is kept for the model's next call, whose cache, if that is new, gives way to the kept one."""
+    """It is kept for the model's next call, whose cache, if that is new, gives way to the kept one."""
     kept = kept_steps.pop(model, None)
     if (untouched := Untouched.of(model, cache, sampler)) is None or not cache.can_take_back(RUN_AHEAD):
         return None
@@ -141,7 +157,7 @@ def _step_for(model: Any, cache: KVCache, sampler: Sampler, may_swap: bool) -> S
             return kept_steps.setdefault(model, kept)
     capacity = max(LEAST_CAPACITY, 1 << (cache.capacity - 1).bit_length()) if may_swap else cache.capacity
     most_bytes = 2 * math.prod(model.cache_shape()) * len(cache.lengths) * capacity * cache.keys.itemsize
-    keeps = device_of(cache.keys) != "cpu" and most_bytes <= MOST_KEPT_BYTES
+    keeps = most_bytes <= MOST_KEPT_BYTES
     own = model.new_cache(len(cache.lengths), capacity) if keeps and may_swap else cache
     step = Step(model, own, own is not cache, untouched)
     return kept_steps.setdefault(model, step) if keeps else step
@@ -153,7 +169,7 @@ class CapturedDecoder(Decoder):
         self.in_python: Any = capture(Decoder.step)
         self.in_python.is_the_librarys = True
         self.recorded, self.ran_at = recorded, 0
-        self.ahead: list[list[list[float]]] = []  # steps that the GPU has taken: a token and log-probability a row
+        self.ahead: list[Any] = []  # what is known of the next steps, if the model stays as it is
         if recorded:
             self.cache, recorded.user = recorded.cache, weakref.ref(self)
             if recorded.owns_cache:
@@ -161,30 +177,83 @@ class CapturedDecoder(Decoder):
 
     def add_tokens(self, rows: Sequence[Row], left: int) -> None:
         state, recorded = context(), self.recorded  # the caller of `stream` may have changed anything since
-        if recorded and (
-            state.watchers or state.reference or lora.is_disabled.get() or not recorded.untouched.is_current()
-        ):
+        is_switched = state.reference or lora.is_disabled.get() or (state.watchers and recorded and recorded.on_gpu)
+        if recorded and (is_switched or not recorded.untouched.is_current()):
             self.recorded = None
         if self.ahead and not (self.recorded and self.recorded.untouched.has_same_values(self.ran_at)):
-            self._take_back(rows)
-        self.ahead = self.ahead or self._run_ahead(rows, left)
-        if not self.ahead:
-            super().add_tokens(rows, left)
-        for row, (token, log_prob) in zip(rows, self.ahead.pop(0) if self.ahead else (), strict=False):
-            if not row.done:
-                self.extend(row, int(token), log_prob)
+            self.take_back(rows)
+        self.add_checked_tokens(rows, left)
+
+    def add_checked_tokens(self, rows: Sequence[Row], left: int) -> None:
+        super().add_tokens(rows, left)
+
+    def take_back(self, rows: Sequence[Row]) -> None:
+        self.ahead = []
 
     def step(self, ids: list[list[int]], continuing: NDArray[np.bool_]) -> Tensor:
-        self._warm_up(ids, continuing)
         if not self.recorded:
             return self.in_python(self, ids, continuing)  # type: ignore[no-any-return]
         logits = self.recorded(ids, continuing)
         self.recorded.cache.lengths += continuing
         return logits
 
+
+class GuessingDecoder(CapturedDecoder):
+    """For one row on the CPU. `ahead` has each guess that a pass has checked, with the logits that follow it.
+
+    The plain loop draws each token as ever. If that is the guess, its step has been taken already.
+    """
+
+    def __init__(self, plain: Decoder, recorded: Step, length: int) -> None:
+        super().__init__(plain, recorded)
+        self.guesser, self.length, self.left = Guesser(), length, 0
+
+    def add_checked_tokens(self, rows: Sequence[Row], left: int) -> None:
+        self.guesser.read(rows[0].tokens)
+        self.left = left
+        super().add_checked_tokens(rows, left)
+
+    def step(self, ids: list[list[int]], continuing: NDArray[np.bool_]) -> Tensor:
+        if not (self.ahead and self.ahead[0][0] == ids[0][0]):
+            self.ahead = self._check_guesses(self.recorded, ids[0], continuing) if self.recorded else []
+        if not (self.ahead and self.cache):
+            return super().step(ids, continuing)
+        self.cache.lengths += 1
+        return Tensor.wrap(self.ahead.pop(0)[1][None, None])
+
+    def _check_guesses(self, step: Step, ids: list[int], active: NDArray[np.bool_]) -> list[tuple[int, Array]]:
+        room = min(self.context, step.cache.capacity) - int(step.cache.lengths[0])
+        guesses, expected = self.guesser.guess(min(self.length, self.left, room) - 1)
+        is_timed = step.checking and max(step.checking.seconds, step.seconds) < math.inf
+        if step.checking and is_timed:
+            pays = 1 + expected > step.checking.seconds / step.seconds + MARGIN
+        else:
+            pays = expected > FIRST_COST and self.left >= WORTH_RECORDING
+        if not pays:
+            return []
+        step.checking = step.checking or Step(self.model, step.cache, False, step.untouched, self.length)
+        self.ran_at, logits = now(), step.checking([ids + guesses], active).numpy()[0]
+        return list(zip(ids + guesses, logits, strict=False))
+
+
+class GraphDecoder(CapturedDecoder):
+    """On a GPU, which also samples. `ahead` has the steps that it has taken: a token and a log-probability a row."""
+
+    def add_checked_tokens(self, rows: Sequence[Row], left: int) -> None:
+        self.ahead = self.ahead or self._run_ahead(rows, left)
+        if not self.ahead:
+            super().add_checked_tokens(rows, left)
+        for row, (token, log_prob) in zip(rows, self.ahead.pop(0) if self.ahead else (), strict=False):
+            if not row.done:
+                self.extend(row, int(token), log_prob)
+
+    def step(self, ids: list[list[int]], continuing: NDArray[np.bool_]) -> Tensor:
+        self._warm_up(ids, continuing)
+        return super().step(ids, continuing)
+
     def _warm_up(self, ids: list[list[int]], active: NDArray[np.bool_]) -> None:
         step = self.recorded
-        if step and step.on_gpu and step.logits is None:
+        if step and step.logits is None:
             if not (agrees := step.warm_up(ids, active)):
                 message = f"a decoding step gave other logits as a CUDA graph, so its ops are launched apart: {SLOWER}"
                 warnings.warn(message, KernelWarning, stacklevel=2)
@@ -195,7 +264,7 @@ class CapturedDecoder(Decoder):
 
     def _run_ahead(self, rows: Sequence[Row], most: int) -> list[list[list[float]]]:
         """As many steps as the GPU can take alone: none if a row must be read first, or a rule needs the host."""
-        if not (self.recorded and self.recorded.on_gpu and self.cache) or self.sampler.needs_history:
+        if not (self.recorded and self.cache) or self.sampler.needs_history:
             return []
         ids, active = [row.tokens[-1:] for row in rows], np.array([not row.done for row in rows])
         lengths = self.cache.lengths[active]
@@ -208,7 +277,7 @@ class CapturedDecoder(Decoder):
         self.ran_at, draws = now(), np.array([row.generator.random(steps) for row in rows])
         return list(self.recorded.run_ahead(self.sampler, draws, active).swapaxes(0, 1).tolist())
 
-    def _take_back(self, rows: Sequence[Row]) -> None:
+    def take_back(self, rows: Sequence[Row]) -> None:
         assert self.cache
         self.cache.take_back([len(self.ahead) * (not row.done) for row in rows])
         for row in rows:
@@ -216,8 +285,22 @@ class CapturedDecoder(Decoder):
         self.ahead = []
 
 
-def decode(decoder: Decoder, rows: Sequence[Row], max_new_tokens: int, *, owns_cache: bool) -> Iterator[None]:
-    if decoder.cache is None or max_new_tokens < WORTH_RECORDING or context().watchers or this_thread.call:
+def decode(
+    decoder: Decoder, rows: Sequence[Row], max_new_tokens: int, *, owns_cache: bool, speculate: bool
+) -> Iterator[None]:
+    if decoder.cache is None or max_new_tokens < WORTH_RECORDING or this_thread.call:
         return decoder.run(rows, max_new_tokens)
-    step = _step_for(decoder.model, decoder.cache, decoder.sampler, owns_cache)
-    return CapturedDecoder(decoder, step).run(rows, max_new_tokens)
+    step, model = _step_for(decoder.model, decoder.cache, decoder.sampler, owns_cache), decoder.model
+    if step and step.on_gpu:
+        decoder = GraphDecoder(decoder, step)
+    elif step and speculate and len(rows) == 1 and not decoder.sampler.logits_rule and _is_exact(step.cache):
+        decoder = GuessingDecoder(decoder, step, MAX_EXACT_ROWS if model.quantized == "int8" else CHECKED_AT_ONCE)
+    else:
+        decoder = CapturedDecoder(decoder, step)
+    return decoder.run(rows, max_new_tokens)
+
+
+def _is_exact(cache: KVCache) -> bool:
+    """Do a token's logits have the same bits in a pass of several? Our kernels see to that, and numpy does not."""
+    has_kernels = all(plan_of(x).kernels("cpu") for x in (linear, attend))
+    return has_kernels and cache.keys.dtype.name in ("float32", "bfloat16") and cache.can_take_back(CHECKED_AT_ONCE)

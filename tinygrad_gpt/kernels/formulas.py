@@ -100,7 +100,8 @@ class Formula:
             if isinstance(x, Tensor):
                 own_shape, device = x._data.shape, device or x.device
                 shape = own_shape if shape is None or shape == own_shape else _broadcast([shape, own_shape])
-        if shape is None or math.prod(shape) < SMALL or not can_generate(device):
+        least = 1 if context().history else SMALL  # under a cache, a token's bits must not depend on how many there are
+        if shape is None or math.prod(shape) < least or not can_generate(device):
             return None
         if (trace := self.traces.get((shape, device))) is None:
             trace = self.traces[shape, device] = Trace(self, shape, device)

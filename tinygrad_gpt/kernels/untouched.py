@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tinygrad_gpt.backend.memory import is_lent, loans
 from tinygrad_gpt.generation.cache_safety import NOT_IN_A_PASS, is_foreign, is_library_class, is_plain
 from tinygrad_gpt.kernels.ties import digest_of_text, tested
 from tinygrad_gpt.nn import Module
@@ -87,7 +88,9 @@ class Untouched:
         return is_in_place and self.state.are_the_same() and self.code.are_the_same()
 
     def has_same_values(self, since: int) -> bool:
-        return all(x.version.changed < since for x in self.tensors)
+        if loans and any([is_lent(x._data) for x in self.tensors]):
+            return False
+        return all([x.version.changed < since > x.version.lent for x in self.tensors])
 
 
 def _are_the_same(some: Sequence[Any], others: Sequence[Any]) -> bool:

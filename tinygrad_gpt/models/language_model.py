@@ -13,7 +13,7 @@ from tinygrad_gpt.generation import request
 from tinygrad_gpt.models import folders
 from tinygrad_gpt.models.config import replaced, setting, unknown_name
 from tinygrad_gpt.models.metadata import Metadata
-from tinygrad_gpt.models.quantized import NO_TRAINING, Int8Weight, quantize_int8
+from tinygrad_gpt.models.quantized import NO_TRAINING, QUANTIZERS, Int8Weight
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.attention import SelfAttention
 from tinygrad_gpt.nn.cache import positions_in, positions_of
@@ -72,7 +72,7 @@ class LanguageModel(nn.Module):
     presets: ClassVar[Mapping[str, Any]] = {}  # configs by name
     head: nn.Module
     tokenizer: Tokenizer | None = None
-    quantized = False
+    quantized: str | None = None  # what `quantize` was given
     bos_token_id: int | None = None  # what an empty prompt starts from; if None, the end-of-text token
     _eos_token_ids: tuple[int, ...] = ()
     _metadata = Metadata()
@@ -217,6 +217,8 @@ class LanguageModel(nn.Module):
         temperature, top_k, top_p, min_p, repetition_penalty, logits_rule: see `Sampler`
         seed: makes the draws repeatable
         use_cache: False reads the whole window again for every token
+        speculate: on the CPU, one prompt's next tokens are guessed from the text so far, and several guesses are
+            checked in one pass. The tokens are the same as with False, which takes a pass for each
         slide: how many old tokens to drop when the context is full; a quarter of it by default
         truncate: drop the start of a prompt that does not fit in the context, which is otherwise an error
         stop_tokens: ids that end a row, and are kept; the model's end tokens by default
@@ -241,14 +243,19 @@ class LanguageModel(nn.Module):
         return (result.new_ids[-1] for _ in steps)
 
     def quantize(self, kind: str = "int8") -> Self:
-        """Swap the weights for int8 ones, in place. The model is then for inference only."""
-        if kind != "int8":
-            raise ValueError(f"unknown quantization {kind!r}; only 'int8' is implemented")
+        """Swap the weights for narrower ones, in place. The model is then for inference only.
+
+        With "bfloat16" it still computes in float32, so a model that was published in bfloat16 loses nothing.
+        """
+        if kind not in QUANTIZERS:
+            raise ValueError(f"unknown quantization {kind!r}; use {' or '.join(map(repr, QUANTIZERS))}")
+        if self.quantized not in (None, kind):
+            raise ValueError(f"the weights are {self.quantized} already; load the model again to make them {kind}")
         self.replace_modules(
             {module: module.merged() for module in self.modules() if isinstance(module, nn.LoRALinear)}
         )
-        quantize_int8(self)
-        self.quantized = True
+        QUANTIZERS[kind](self.eval())
+        self.quantized = kind
         return self
 
     def train(self, mode: bool = True) -> Self:
@@ -290,8 +297,9 @@ class LanguageModel(nn.Module):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        floats = (member.dtype for _, member in self._walk() if isinstance(member, Tensor) and is_float(member.dtype))
-        return next(floats, np.dtype(np.float32))
+        """The one that it computes in."""
+        floats = (x for _, x in self._walk() if isinstance(x, Tensor) and is_float(x.dtype))
+        return next((x.dtype for x in floats if not (self.quantized and x.ndim == 2)), np.dtype(np.float32))
 
     # Making and keeping it
 

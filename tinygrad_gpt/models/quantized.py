@@ -1,16 +1,19 @@
-"""int8 weights, for inference. Decoding is bound by reading the weights, and these are a quarter of the bytes."""
+"""Narrow weights, for inference. Decoding is bound by reading them, and they are a half or a quarter of the bytes."""
 
 import math
 from typing import NoReturn
 
 import numpy as np
 
-from tinygrad_gpt.backend import Array, array_module, product
+from tinygrad_gpt.backend import Array, array_module, is_float, product
 from tinygrad_gpt.nn.functional.layers import as_ids
 from tinygrad_gpt.nn.layers import Embedding, Linear
+from tinygrad_gpt.nn.lora import LoRALinear
 from tinygrad_gpt.nn.module import Module
-from tinygrad_gpt.nn.parameter import Buffer
-from tinygrad_gpt.tensor import Operand, Rule, Tensor, fused, op
+from tinygrad_gpt.nn.parameter import Buffer, Parameter
+from tinygrad_gpt.tensor import Operand, Rule, Tensor, fused, ones, op
+from tinygrad_gpt.tensor.operation import as_arrays
+from tinygrad_gpt.tensor.writing import rebind
 
 ROWS_AT_ONCE = 256  # keeps the temporaries small
 MAX_EXACT_ROWS = 4  # with more, arithmetic is the limit, so the input is rounded to int8 too
@@ -101,7 +104,6 @@ class Int8Embedding(Module):
 
 def quantize_int8(model: Module) -> None:
     """Replace every stock Linear, and every Embedding tied to one. Each float weight is let go as it is done."""
-    model.eval()
     while linear := next((m for m in model.modules()[1:] if isinstance(m, Linear) and m.is_stock(Linear)), None):
         weight = Int8Weight(linear.weight.data)
         sharing = [module for module in model.modules() if vars(module).get("weight") is linear.weight]
@@ -109,3 +111,43 @@ def quantize_int8(model: Module) -> None:
             {module: Int8Embedding(weight) for module in sharing if module.is_stock(Embedding)}
             | {module: Int8Linear(weight, vars(module)["bias"]) for module in sharing if module.is_stock(Linear)}
         )
+
+
+class WideningEmbedding(Embedding):
+    """Its table is narrower than what the model computes in. A Linear needs no such class: its product widens."""
+
+    def __init__(self, weight: Parameter) -> None:
+        self.weight, self.like = weight, ones((), device=weight.device)  # `to` changes its dtype with the model's
+        self.num_embeddings, self.embedding_dim = weight.shape
+
+    def forward(self, ids: Operand) -> Tensor:
+        return super().forward(ids).to(self.like)
+
+
+def narrow_layers(model: Module) -> list[Module]:
+    """The stock Linears and Embeddings, unless another kind of layer shares their weight."""
+    modules = model.modules()[1:]
+    stock = dict.fromkeys(x for x in modules if any(map(x.is_stock, (Linear, Embedding, WideningEmbedding))))
+    shared = {value for x in modules if x not in stock for value in vars(x).values() if isinstance(value, Parameter)}
+    return [x for x in stock if vars(x)["weight"] not in shared]
+
+
+def is_exact_in_bfloat16(model: Module) -> bool:
+    """Would `quantize_bfloat16` keep every weight's value? It merges adapters, whose sums would be rounded."""
+    weights = {vars(x)["weight"] for x in narrow_layers(model)}
+    has_adapters = any(isinstance(x, LoRALinear) for x in model.modules())
+    return not has_adapters and all(
+        x.dtype == "float32" and not (x.data.view(np.uint32) & 0xFFFF).any() for x in weights
+    )
+
+
+def quantize_bfloat16(model: Module) -> None:
+    layers = narrow_layers(model.requires_grad_(False))
+    narrow = {vars(x)["weight"] for x in layers}
+    for tensor in model.named_state().values():
+        if is_float(tensor.dtype):
+            rebind(tensor, as_arrays(tensor.to("bfloat16" if tensor in narrow else "float32")))
+    model.replace_modules({x: WideningEmbedding(x.weight) for x in layers if isinstance(x, Embedding)})
+
+
+QUANTIZERS = {"int8": quantize_int8, "bfloat16": quantize_bfloat16}

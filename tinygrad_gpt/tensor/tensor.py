@@ -69,6 +69,7 @@ class Version:
     moved = -1  # when the Tensors last moved to a copy, and left the old memory to those nodes
     changed = -1  # when the values were last overwritten
     replaced = -1  # the same, by an optimizer or a load, after which the graphs that used them refuse backward()
+    lent = -1  # when `.data` last gave the array out
     is_gradient = False  # any backward pass may add to it
     views: dict[int, tuple[weakref.ref[Tensor], int]] | None = None  # by id: each, and which of them share a graph
 

@@ -85,7 +85,7 @@ def get_data(x: Tensor) -> Array:
     if x.node and (tape := context().tape) and tape.forbids_reading:
         raise TypeError("it takes a Tensor's values out of the graph, as np.asarray and compiled code do")
     _leave_to_the_graph(x)
-    x._data = computed(x._data, to_write=True)
+    x._data, x.version.lent = computed(x._data, to_write=True), now()
     return lend(x._data)
 
 

@@ -40,7 +40,7 @@ from tinygrad_gpt.kernels.state import repeated
 from tinygrad_gpt.nn.functional.attention import attend
 
 Stored = Annotated[NDArray[np.float32], types.float32[:, :, :, ::1]]
-MAX_SINGLE_QUERIES = 4  # with more, the tiled kernel is faster
+MAX_SINGLE_QUERIES = 8  # a pass that checks guesses must give the bits of plain steps. With more, tiles are faster
 ROWS_AHEAD = 8
 
 

@@ -124,7 +124,8 @@ def project_backward(
 
 
 def accepts_linear(x: Array, weight: Array, bias: Array | None = None) -> bool:
-    if not all_floats(x, weight, bias) or weight.ndim != 2:
+    """The weight may be narrower than the others."""
+    if not (all_floats(x, bias) and all_floats(weight)) or weight.itemsize > x.itemsize or weight.ndim != 2:
         return False
     return x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
 

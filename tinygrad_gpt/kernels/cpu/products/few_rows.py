@@ -1,21 +1,20 @@
 """`x @ weight.T` for a few rows of x, as in decoding. The time is that of reading the weights once.
 
 A core reads several distant streams faster than one, so each loop walks through distant rows of the weight at once.
+Both loops add in the same order, so a row's result does not depend on how many rows there are.
 """
 
 from tinygrad_gpt.kernels.cpu.runtime.compiler import Matrix, MatrixOut, Strided, Task, f32, helper, inlined, share
 from tinygrad_gpt.kernels.cpu.runtime.simd import LANES, add_product, itemsize, load, prefetch, repeat, total
 
 MAX_ROWS = 16  # with more, packing the weights for `gemm` pays
-WIDE, LINES_AHEAD = 2 * LANES, 12
+LINES_AHEAD = 12
 
 
 @inlined
-def _finish(
-    x: Matrix, weight: Matrix, bias: Strided, out: MatrixOut, row: int, column: int, sums: object, lanes: int
-) -> None:
+def _finish(x: Matrix, weight: Matrix, bias: Strided, out: MatrixOut, row: int, column: int, sums: object) -> None:
     result = total(sums) + (f32(bias[0, column]) if bias.size else f32(0))
-    for k in range(x.shape[1] // lanes * lanes, x.shape[1]):
+    for k in range(x.shape[1] // LANES * LANES, x.shape[1]):
         result += x[row, k] * f32(weight[column, k])
     out[row, column] = result
 
@@ -23,22 +22,22 @@ def _finish(
 @helper
 def _one_row(x: Matrix, weight: Matrix, bias: Strided, out: MatrixOut, start: int, stop: int) -> None:
     stride, line = (stop - start + 3) // 4, 64 // itemsize(weight)
-    span = max(WIDE, line)
     for w0 in range(start, start + stride):
         w1, w2, w3 = min(w0 + stride, stop - 1), min(w0 + 2 * stride, stop - 1), min(w0 + 3 * stride, stop - 1)
-        s0 = s1 = s2 = s3 = repeat(0, WIDE)
-        for turn in range(x.shape[1] // span):
+        s0 = s1 = s2 = s3 = repeat(0, LANES)
+        for first in range(0, x.shape[1] - LANES + 1, line):
             for row in (w0, w1, w2, w3):
-                prefetch(weight, row, turn * span + LINES_AHEAD * line)
-            for i in range(span // WIDE):
-                k = turn * span + i * WIDE
-                values = load(x, 0, k, WIDE)
-                s0 = add_product(s0, values, load(weight, w0, k, WIDE))
-                s1 = add_product(s1, values, load(weight, w1, k, WIDE))
-                s2 = add_product(s2, values, load(weight, w2, k, WIDE))
-                s3 = add_product(s3, values, load(weight, w3, k, WIDE))
+                prefetch(weight, row, first + LINES_AHEAD * line)
+            for i in range(line // LANES):
+                k = first + i * LANES
+                if k + LANES <= x.shape[1]:
+                    values = load(x, 0, k, LANES)
+                    s0 = add_product(s0, load(weight, w0, k, LANES), values)
+                    s1 = add_product(s1, load(weight, w1, k, LANES), values)
+                    s2 = add_product(s2, load(weight, w2, k, LANES), values)
+                    s3 = add_product(s3, load(weight, w3, k, LANES), values)
         for column, sums in ((w0, s0), (w1, s1), (w2, s2), (w3, s3)):
-            _finish(x, weight, bias, out, 0, column, sums, span)
+            _finish(x, weight, bias, out, 0, column, sums)
 
 
 @helper
@@ -68,7 +67,7 @@ def _several_rows(x: Matrix, weight: Matrix, bias: Strided, out: MatrixOut, star
                 a3, b3, c3 = add_product(a3, a, values), add_product(b3, b, values), add_product(c3, c, values)
             for row, sums in ((x0, (a0, b0, c0)), (x1, (a1, b1, c1)), (x2, (a2, b2, c2)), (x3, (a3, b3, c3))):
                 for i, column in enumerate((w0, w1, w2)):
-                    _finish(x, weight, bias, out, row, column, sums[i], LANES)
+                    _finish(x, weight, bias, out, row, column, sums[i])
 
 
 @inlined
