@@ -12,7 +12,7 @@ from tinygrad_gpt.backend import DeviceError, choose_device
 from tinygrad_gpt.backend.gpu import gpu_name
 from tinygrad_gpt.kernels.cpu.products import dots
 
-CPU_ONLY = ("ctranslate2", "llama.cpp", FOUR_BITS, FLOOR)
+CPU_ONLY = ("ctranslate2", "llama.cpp", "jax", "openvino", FOUR_BITS, FLOOR)
 NO_BFLOAT16 = "left out, as PyTorch is many times slower than in float32 on a CPU without bfloat16 instructions"
 
 
@@ -24,13 +24,14 @@ def _crawls(case: Case, side: str) -> bool:
 
 def _work(case: Case) -> object:
     """Cases of the same work take turns together, so that precisions can be compared too, if they fit in memory."""
-    return case if case.kind == "train" and case.model == "small" else (case.kind, case.model, case.batch, case.length)
+    is_large = case.request or (case.kind == "train" and case.model == "small")
+    return case if is_large else (case.kind, case.model, case.batch, case.length)
 
 
 def _measure_on(device: str, chosen: dict[str, list[Case]], sides: list[str], rounds: int) -> list[Timing]:
     sides = ["ours", *(side for side in sides if device == "cpu" or side not in CPU_ONLY)]
-    every = chosen["training"] + (chosen["gpu"] if device == "cuda" else []) + chosen["generation"]
-    every = [case for case in every if device == "cpu" or case.precision != "bfloat16"]
+    every = chosen["training"] + chosen["generation"] + chosen["gpu" if device == "cuda" else "guessing"]
+    every = [case for case in every if device == "cpu" or not case.precision.startswith("bfloat16")]
     timings: list[Timing] = []
     for cases in (list(group) for _, group in itertools.groupby(every, _work)):
         print(f"Measuring on {device}:", "; ".join(case.name for case in cases), file=sys.stderr)

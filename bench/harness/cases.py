@@ -3,10 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from bench.harness.requests import REQUESTS
+
+Precision = Literal["float32", "bfloat16", "bfloat16 weights", "int8"]
 PYTORCH = ("pytorch", "torch.compile")
-RUNTIMES = ("transformers", "ctranslate2", "llama.cpp")
 FLOOR, FOUR_BITS = "memory floor", "llama.cpp Q4_0"
-SMOL = "HuggingFaceTB/SmolLM2-135M"
+RUNTIMES = ("transformers", "ctranslate2", "llama.cpp", FOUR_BITS)
+SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+UNGUESSED = "ours, with no guesses"
+GUESSERS = (UNGUESSED, "transformers", "llama.cpp")
 FORMULAS = ("textbook", "soft-capped", "sigmoid")  # the models of sides/formula_models.py
 
 
@@ -20,7 +25,8 @@ class Case:
     length: int = 64  # tokens a row: trained on, read, or generated; or ops in the chain
     repeats: int = 1  # timings in each round
     prompt: int = 1  # tokens before the first that is decoded
-    precision: Literal["float32", "bfloat16", "int8"] = "float32"  # on the CPU; a GPU uses bfloat16 if it can
+    request: str = ""  # one of REQUESTS in place of random ids, with guessing on
+    precision: Precision = "float32"  # on the CPU; a GPU uses bfloat16 if it can
     use_cache: bool = True
     captured: bool = False
 
@@ -34,23 +40,32 @@ def _and_in_bfloat16(case: Case) -> list[Case]:
 
 
 def _in_each_precision(case: Case) -> list[Case]:
-    """On a CPU, CTranslate2 has no bfloat16, and transformers no int8."""
-    plain, narrow = _and_in_bfloat16(case)
-    peers = [peer for peer in case.peers if peer != "transformers"]
+    """Each with the peers that have it on a CPU. Only a model that was published in bfloat16 gets such weights."""
+    lacking: dict[Precision, set[str]] = {
+        "float32": {"openvino", FOUR_BITS},
+        "bfloat16": {"ctranslate2", FOUR_BITS},
+        "bfloat16 weights": {"ctranslate2", "transformers", FOUR_BITS},
+        "int8": {"transformers"},
+    }
     return [
-        plain,
-        replace(narrow, peers=tuple(peer for peer in case.peers if peer != "ctranslate2")),
-        replace(case, name=f"{case.name}, int8", precision="int8", peers=(*peers, *[FOUR_BITS] * (case.batch == 1))),
+        replace(
+            case,
+            name=case.name if precision == "float32" else f"{case.name}, {precision}",
+            precision=precision,
+            peers=tuple(peer for peer in case.peers if peer not in absent),
+        )
+        for precision, absent in lacking.items()
+        if precision != "bfloat16 weights" or "/" in case.model
     ]
 
 
 SUITES = {
     "training": [
-        Case("train mini, 12 x 64", "train", PYTORCH, "mini", 12, 64, repeats=10),
+        Case("train mini, 12 x 64", "train", (*PYTORCH, "jax"), "mini", 12, 64, repeats=10),
         *_and_in_bfloat16(
-            Case("train mini, captured, 12 x 64", "train", PYTORCH, "mini", 12, 64, repeats=10, captured=True)
+            Case("train mini, captured, 12 x 64", "train", (*PYTORCH, "jax"), "mini", 12, 64, repeats=10, captured=True)
         ),
-        *_and_in_bfloat16(Case("train small, 4 x 64", "train", PYTORCH, "small", 4, 64)),
+        *_and_in_bfloat16(Case("train small, 4 x 64", "train", (*PYTORCH, "jax"), "small", 4, 64)),
         *_and_in_bfloat16(Case("train small, 1 x 1024", "train", PYTORCH, "small", 1, 1024)),
         Case("train llama-mini, 12 x 64", "train", PYTORCH, "llama-mini", 12, 64, repeats=10),
         Case("train a user's block, 12 x 64", "train", PYTORCH, "custom", 12, 64, repeats=10),
@@ -74,10 +89,15 @@ SUITES = {
         *_in_each_precision(Case("prefill 512", "prefill", RUNTIMES, length=512)),
         *_in_each_precision(Case("decode", "decode", (*RUNTIMES, FLOOR), length=64)),
         *_in_each_precision(Case("decode, batch 8", "decode", RUNTIMES[:2], batch=8, length=16)),
-        *_in_each_precision(Case("SmolLM2, prefill 512", "prefill", RUNTIMES, SMOL, length=512)),
-        *_in_each_precision(Case("SmolLM2, decode", "decode", (*RUNTIMES, FLOOR), SMOL, length=64)),
+        *_in_each_precision(Case("SmolLM2, prefill 512", "prefill", (*RUNTIMES, "openvino"), SMOL, length=512)),
+        *_in_each_precision(Case("SmolLM2, decode", "decode", (*RUNTIMES, "openvino", FLOOR), SMOL, length=64)),
         Case("decode at position 16", "decode", (), length=16, prompt=16),
         Case("decode at position 1000", "decode", (), length=16, prompt=1000),
         Case("decode without the cache", "decode", RUNTIMES[:1], length=32, use_cache=False),
+    ],
+    "guessing": [
+        each
+        for name in REQUESTS
+        for each in _in_each_precision(Case(f"guess {name}", "decode", GUESSERS, INSTRUCT, length=128, request=name))
     ],
 }

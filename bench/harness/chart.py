@@ -5,11 +5,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.harness.cases import FLOOR, FOUR_BITS
+from bench.harness.cases import FLOOR, FOUR_BITS, UNGUESSED
 from bench.harness.report import gpu_speedup, our_speedup
 from bench.harness.runner import Timing
 
-NO_PEERS = ("ours", "our built-in", FLOOR, FOUR_BITS)  # the last is another precision
+NO_PEERS = ("ours", "our built-in", UNGUESSED, FLOOR, FOUR_BITS)  # the last is another precision
 
 
 def draw(timings: Sequence[Timing], path: Path) -> bool:

@@ -42,7 +42,9 @@ def peak_flops(device: str, precision: str = "float32") -> float | None:
     if precision == "int8":
         return _pace_of(*dots.available(dots.INT8_DOTS)[0], "i32", 4)
     plain = _pace_of(native.LANES, dots.FLOAT32, "float", 1)
-    return plain if precision == "float32" else max(plain, _pace_of(*dots.available(dots.BFLOAT16_DOTS)[0], "float", 2))
+    return (
+        plain if precision != "bfloat16" else max(plain, _pace_of(*dots.available(dots.BFLOAT16_DOTS)[0], "float", 2))
+    )
 
 
 def _pace_of(lanes: int, dot: dots.Dot, total: str, per_word: int) -> float:

@@ -16,7 +16,16 @@ from tinygrad_gpt.backend.gpu import gpu_name
 from tinygrad_gpt.backend.host import thread_count
 
 COLUMNS = ["ms", "per second", "of peak", "peak MB", "ours is"]
-PACKAGES = ("tinygrad-gpt", "numpy", "numba", "torch", "transformers", "ctranslate2", "llama-cpp-python")
+PACKAGES: tuple[str, ...] = (
+    "tinygrad-gpt",
+    "numpy",
+    "numba",
+    "torch",
+    "transformers",
+    "ctranslate2",
+    "llama-cpp-python",
+)
+PACKAGES += ("jax", "openvino-genai")
 
 
 def environment() -> dict[str, Any]:
@@ -62,7 +71,7 @@ def gpu_speedup(timing: Timing, timings: Sequence[Timing]) -> float | None:
 
 def share_of_peak(timing: Timing) -> float | None:
     flops = flops_of(timing.case)
-    if not (flops and timing.samples) or timing.side == "memory floor":
+    if not (flops and timing.samples) or timing.case.request or timing.side == "memory floor":
         return None
     peak = peak_flops(timing.device, timing.case.precision)
     return peak and flops / timing.seconds / peak

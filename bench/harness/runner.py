@@ -12,13 +12,16 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from bench.harness.cases import Case
+from bench.harness.cases import UNGUESSED, Case
 from bench.harness.process import MAXRSS_BYTES, forbid_fallbacks
 
 Work = Callable[[], float | None]  # does the case once; it may give the seconds that count, if not all do
 SIDES = {
     "ours": "ours",
     "our built-in": "ours",
+    UNGUESSED: "ours",
+    "jax": "jitted",
+    "openvino": "open_vino",
     "pytorch": "pytorch",
     "torch.compile": "pytorch",
     "transformers": "hugging_face",

@@ -34,7 +34,7 @@ def prepare(case: Case, side: str, device: str) -> Work:
     with nn.init.skipped():
         modules = (load_model(SMOL) if case.model == SMOL else GPT2.from_preset(case.model)).modules()
     weights = sum(module.weight.size for module in modules if isinstance(module, nn.Linear))
-    size = weights * as_dtype(case.precision).itemsize
+    size = weights * as_dtype(case.precision.split()[0]).itemsize
     threads = thread_count()
     streams = np.ones((4 * threads, math.ceil(size / 16 / threads / LINE) * LINE), np.float32)
     out = np.empty(threads, np.float32)

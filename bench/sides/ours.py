@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.harness.cases import FORMULAS, SMOL, Case
+from bench.harness.cases import FORMULAS, Case
 from bench.harness.guards import require_kernels, require_replay
 from bench.harness.runner import Work
 from bench.sides import ADAMW, custom_block, decode_seconds, formula_models, prompt_and_count, random_ids
@@ -29,7 +29,7 @@ def prepare(case: Case, side: str, device: str) -> Work:
             randn(case.batch, case.length, device=device, requires_grad=needed) for needed in (True, False)
         )
         return lambda: _forward_and_backward(layer, inputs, upstream)
-    return _training(case, device) if case.kind == "train" else _generation(case, device)
+    return _training(case, device) if case.kind == "train" else _generation(case, side, device)
 
 
 def _forward_and_backward(layer: Any, x: Tensor, upstream: Tensor) -> None:
@@ -84,13 +84,14 @@ def _training(case: Case, device: str) -> Work:
     return step
 
 
-def _generation(case: Case, device: str) -> Work:
-    model = load_model(SMOL) if case.model == SMOL else GPT2.from_preset(case.model)
+def _generation(case: Case, side: str, device: str) -> Work:
+    model = load_model(case.model) if "/" in case.model else GPT2.from_preset(case.model)
     model.to(device, _dtype(case, device)).eval()
-    if case.precision == "int8":
-        model.quantize("int8")
+    if case.precision in ("int8", "bfloat16 weights"):
+        model.quantize(case.precision.split()[0])
     prompts, count = prompt_and_count(case)
     options: dict[str, Any] = {"temperature": 0, "stop_tokens": (), "use_cache": case.use_cache}
+    options["speculate"] = bool(case.request) and side == "ours"
 
     def one_row() -> float | None:
         return decode_seconds([time.perf_counter() for _ in model.stream(prompts[0], count, **options)])
@@ -105,5 +106,5 @@ def _generation(case: Case, device: str) -> Work:
 
     require_kernels(lambda: model.generate([row[:20] for row in prompts], 2, **options), device)
     if case.kind == "decode" and case.use_cache:
-        require_replay(lambda: model.generate([row[:1] for row in prompts], 10, **options), 7)
+        require_replay(lambda: model.generate([row[:1] for row in prompts], 10, **options | {"speculate": False}), 7)
     return one_row if case.batch == 1 else batch

@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     for case in SUITES["training"] + SUITES["generation"]:
-        is_everywhere = case.precision != "bfloat16" and case.model != SMOL  # every version's benchmarks have it
+        is_everywhere = "bfloat16" not in case.precision and case.model != SMOL  # every version's benchmarks have it
         if is_everywhere and any(word in case.name for word in arguments.only):
             print(compare(case, arguments.checkout, arguments.rounds), flush=True)
 

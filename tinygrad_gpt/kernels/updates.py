@@ -16,7 +16,7 @@ from tinygrad_gpt.kernels.state import in_one_go
 from tinygrad_gpt.optim import elementwise
 from tinygrad_gpt.tensor.operation import is_ours
 
-Row = tuple[Array | None, ...]  # a weight, its master, its gradient and its state
+Row = tuple[Array, ...]  # a weight, its master or None, its gradient and its state
 _layout = operator.attrgetter("shape", "dtype", "strides")
 
 

@@ -114,7 +114,7 @@ class Segment:
                 x = x._data
             kind = type(x)
             if kind is not np.ndarray and isinstance(x, Pending):
-                if kind is not Deferred or x.segment is not self:
+                if type(x) is not Deferred or x.segment is not self:
                     x = held(x)
                 if type(x) is Deferred:
                     description.append(x.position if x.segment is self else self._of_earlier(x))
@@ -226,7 +226,7 @@ def filled_in(result: Any, outputs: Sequence[Deferred]) -> Any:
     if not isinstance(result, (list, tuple)):
         return outputs[result] if type(result) is Nth else result
     parts = [outputs[x] if type(x) is Nth else x if type(x) in SIMPLE else filled_in(x, outputs) for x in result]
-    return parts if type(result) is list else tuple.__new__(type(result), parts)
+    return parts if type(result) is list else tuple.__new__(type(result), parts)  # type: ignore[type-var]
 
 
 def _as_array(x: Any) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.kernels.cpu.arena import empty
-from tinygrad_gpt.kernels.cpu.products import few_rows
-from tinygrad_gpt.kernels.cpu.products.gemm import gemm, gemm_batch, multiply_share, tasks_for_product
+from tinygrad_gpt.kernels.cpu.products import blas, few_rows
+from tinygrad_gpt.kernels.cpu.products.gemm import gemm, gemm_batch, goes_to_blas, multiply_share, tasks_for_product
 from tinygrad_gpt.kernels.cpu.runtime.arrays import absent, all_floats, as_rows, destination
 from tinygrad_gpt.kernels.cpu.runtime.compiler import (
     Matrix,
@@ -26,6 +26,7 @@ from tinygrad_gpt.kernels.cpu.runtime.compiler import (
 from tinygrad_gpt.kernels.cpu.runtime.simd import LANES, load, repeat, store
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
 from tinygrad_gpt.kernels.generator.arrays import contiguous, reshaped
+from tinygrad_gpt.kernels.state import repeated
 from tinygrad_gpt.nn.functional.layers import linear
 from tinygrad_gpt.tensor.operation import VJP
 from tinygrad_gpt.tensor.ops.reductions import matmul
@@ -111,12 +112,18 @@ def project_backward(
     (rows, outer), inner = grad.shape, weight.shape[1]
     grad_x, add_to_x = destination(into[0], x.shape, x.dtype) if needed[0] else (absent(x), False)
     grad_weight, add_to_weight = destination(into[1], weight.shape, x.dtype) if needed[1] else (absent(x), False)
+    x, rows_of_grad_x = x.reshape(rows, inner), grad_x.reshape(-1, inner)
+    if goes_to_blas(grad, weight):
+        grad = grad if scale is ONE else repeated(np.multiply, grad, scale)
+        for a, b, out, adds in ((grad, weight, rows_of_grad_x, add_to_x), (grad.T, x, grad_weight, add_to_weight)):
+            if out.size:
+                repeated(blas.multiply, a, b, out, None, adds)
+        return [grad_x if needed[0] else None, grad_weight if needed[1] else None, repeated(np.sum, grad, 0)]
     tasks = tasks_for_product(rows, outer, inner)
     # Rows that stay on the core that made them are faster, if adding up a weight's gradient from each is cheap.
     parts = tasks if tasks * weight.size <= grad.size + x.size and tasks <= rows else 1
     spare = empty((parts - 1, *grad_weight.shape))
     bias_sums = np.empty((parts, outer if len(needed) > 2 and needed[2] else 0), np.float32)
-    x, rows_of_grad_x = x.reshape(rows, inner), grad_x.reshape(-1, inner)
     _gradients(tasks, grad, x, weight, scale, rows_of_grad_x, add_to_x, grad_weight, add_to_weight, spare, bias_sums)
     if parts > 1:
         _add_parts(tasks_for(spare.size), spare.reshape(parts - 1, grad_weight.size), grad_weight.ravel(), bias_sums)

@@ -13,7 +13,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from tinygrad_gpt.backend.host import thread_count
-from tinygrad_gpt.kernels.cpu.products import tiles
+from tinygrad_gpt.kernels.cpu.products import blas, tiles
 from tinygrad_gpt.kernels.cpu.products.tiles import HAS_BFLOAT16, LANES, PANEL_ROWS, TILE_COLUMNS, TILE_ROWS
 from tinygrad_gpt.kernels.cpu.runtime.arrays import absent
 from tinygrad_gpt.kernels.cpu.runtime.compiler import (
@@ -31,6 +31,7 @@ from tinygrad_gpt.kernels.cpu.runtime.compiler import (
     subroutine,
 )
 from tinygrad_gpt.kernels.cpu.runtime.simd import address_of, free, itemsize, malloc, memset, poke
+from tinygrad_gpt.kernels.state import repeated
 from tinygrad_gpt.models.quantized import INT8_GROUP
 
 BLOCK_ROWS = 96
@@ -178,8 +179,19 @@ def tasks_for_product(rows: int, inner: int, columns: int) -> int:
 
 def gemm(a: Strided, b: Strided, out: MatrixOut, bias: Strided | None = None) -> MatrixOut:
     """The product on all threads. No side may be empty."""
-    _gemm(tasks_for_product(len(a), *b.shape), a, b, out, absent(out) if bias is None else bias)
+    if goes_to_blas(a, b):
+        repeated(blas.multiply, a, b, out, bias)
+    else:
+        _ours(a, b, out, bias)
     return out
+
+
+def _ours(a: Strided, b: Strided, out: MatrixOut, bias: Strided | None = None) -> None:
+    _gemm(tasks_for_product(len(a), *b.shape), a, b, out, absent(out) if bias is None else bias)
+
+
+def goes_to_blas(a: Strided, b: Strided) -> bool:
+    return a.itemsize == b.itemsize == 4 and a.size * b.shape[1] >= blas.LEAST_PRODUCTS and blas.is_faster_than(_ours)
 
 
 @parallel

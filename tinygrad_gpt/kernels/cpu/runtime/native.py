@@ -17,6 +17,8 @@ TRIPLE, CPU = binding.get_process_triple(), os.environ.get("NUMBA_CPU_NAME") or 
 FEATURES = ""
 with contextlib.suppress(RuntimeError):  # LLVM cannot list them on every system
     FEATURES = "" if CPU == "generic" else binding.get_host_cpu_features().flatten()
+if TRIPLE.startswith("arm64-apple") and "+dotprod" not in FEATURES:  # every such Mac has it, but LLVM may not say so
+    FEATURES = ",".join(filter(None, [FEATURES, "+dotprod"]))
 FEATURES = os.environ.get("NUMBA_CPU_FEATURES", FEATURES)
 TARGET = TRIPLE, CPU, FEATURES, binding.llvm_version_info
 LANES = 16 if "+avx512f" in FEATURES.split(",") else 8 if "+avx" in FEATURES.split(",") else 4  # floats in a register

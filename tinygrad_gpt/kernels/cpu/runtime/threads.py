@@ -28,6 +28,7 @@ POLLS_BEFORE_SLEEP = 1 << 17  # a few milliseconds: longer than the Python betwe
 MIN_VALUES_PER_TASK = 8192  # below this, handing work over costs more than doing it
 WRONG_ARRAY = 2  # what an entry may return, beside 0 and 1
 PAUSES = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
+PAUSES["arm64"] = PAUSES["aarch64"]  # Apple's name for it
 
 _source = Path(__file__).with_name("pool.ll").read_text(encoding="utf-8")
 _addresses = native.address_of(_source.replace("  PAUSE", PAUSES.get(native.TRIPLE.split("-")[0], "")), "run", "serve")
