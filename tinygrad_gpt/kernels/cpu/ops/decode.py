@@ -41,6 +41,7 @@ from tinygrad_gpt.nn.functional.attention import attend
 
 Stored = Annotated[NDArray[np.float32], types.float32[:, :, :, ::1]]
 MAX_SINGLE_QUERIES = 8  # a pass that checks guesses must give the bits of plain steps. With more, tiles are faster
+SHORT_PROMPT = 64  # tokens. Tiles would save less than a millisecond, and take seconds to compile
 ROWS_AHEAD = 8
 
 
@@ -124,7 +125,8 @@ def _run(
     window: int | None,
 ) -> None:
     (keys, values, positions, end), by_distance = cache, bias_and_window(bias, window)
-    is_few = (q.shape[2] <= MAX_SINGLE_QUERIES and documents is None) or end > keys.shape[2]  # tiles take no ring
+    is_few = q.shape[2] <= MAX_SINGLE_QUERIES or end <= SHORT_PROMPT
+    is_few = (is_few and documents is None) or end > keys.shape[2]  # tiles take no ring
     tasks = tasks_for(k.size * min(end, keys.shape[2]) if is_few else k.size)
     scratch = empty((tasks, 3, max(keys.shape[2:]) + 16))  # with a cache line between tasks
     _store_and_attend(tasks, scratch, q, k, v, keys, values, positions, *by_distance, scale, out if is_few else out[:0])

@@ -53,6 +53,7 @@ _SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
 
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400  # numpy's flags
 _TASK = types.UniTuple(types.int64, 2)
+_subroutines: dict[str, Callable[[], None]] = {}  # by name: what makes each one callable
 _itemsize = operator.attrgetter("itemsize")
 
 # A float literal is a double to numba, and would widen a whole loop. Kernels write `f32(0.5)`.
@@ -85,13 +86,15 @@ def inlined(function: Function) -> Function:
 
 
 def subroutine(function: Function) -> Function:
-    """A large helper, compiled once for its annotated types. Kernels call it by name, and hold no copy of it."""
+    """A large helper, compiled for its annotated types when a kernel first needs it. Kernels call it by name."""
     signature = types.none(*parameter_types(function))
     name = f"{function.__module__}.{function.__name__}"
-    binding.add_symbol(name, compiled_address(function, signature))
+    link = _subroutines[name] = functools.cache(lambda: binding.add_symbol(name, compiled_address(function, signature)))
 
     @intrinsic
     def call(_: Any, *arguments: Any) -> Any:
+        link()
+
         def emit(context: Any, builder: Any, given: Any, values: Any) -> None:
             items = zip(cgutils.unpack_tuple(builder, values[0]), arguments, signature.args, strict=True)
             values = [context.cast(builder, *item) for item in items]
@@ -201,6 +204,7 @@ def compiled_address(function: Callable[..., Any], signature: Any) -> int:
     )
     if (stored := cache.read(key)) is None:
         _explain_the_pause()
+        _say(f"  {Path(function.__code__.co_filename).stem}: {function.__name__.strip('_').replace('_', ' ')}")
         try:  # some of these names are private to numba, and may move
             with numba.core.compiler_lock.global_compiler_lock:
                 (compiled,) = numba.njit(signature, **OPTIONS)(function).overloads.values()
@@ -210,6 +214,8 @@ def compiled_address(function: Callable[..., Any], signature: Any) -> int:
             raise CompileError(f"the kernel {function.__name__} did not compile ({error})") from error
         cache.write(key, stored)
     name, code = stored.split(b"\0", 1)
+    for link in [link for callee, link in _subroutines.items() if callee.encode() in code]:
+        link()
     return native.load(code, name.decode())[0]
 
 
@@ -224,5 +230,9 @@ def _explain_the_pause() -> None:
     then = (
         "later runs reuse them" if cache.is_writable() else "set TINYGRAD_GPT_CACHE to a writable folder to keep them"
     )
+    _say(f"Compiling CPU kernels ({then})...")
+
+
+def _say(line: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # nobody may be reading any more
-        print(f"Compiling CPU kernels ({then})...", file=sys.stderr)
+        print(line, file=sys.stderr)
