@@ -58,8 +58,13 @@ write.waits = True
 def store(new: Array, stored: Array, positions: Array) -> Rule:
     """Write `new` into `stored`. Gradients reach this pass's tokens; those of earlier passes are constants."""
     write.definition(new, stored, positions)
-    xp, slots = array_module(new), slots_of(positions, stored.shape[2])[:, None, :, None]
-    return stored.copy(), lambda grad: xp.where(slots != PADDING, xp.take_along_axis(grad, slots, 2), 0), None, None
+    xp, slots = array_module(new), slots_of(positions, stored.shape[2])
+
+    def backward(grad: Array) -> Array:
+        picked = grad[xp.arange(len(grad))[:, None], :, slots]  # (batch, time, heads, size)
+        return xp.where((slots != PADDING)[..., None, None], picked, 0).astype(grad.dtype).swapaxes(1, 2)
+
+    return stored.copy(), backward, None, None
 
 
 @store.on_tensors
