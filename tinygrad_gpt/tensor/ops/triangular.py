@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad_gpt.backend import Array, array_module, product, widened
-from tinygrad_gpt.tensor.operation import Rule, op
+from tinygrad_gpt.tensor.operation import Rule, waiting
 from tinygrad_gpt.tensor.ops.arithmetic import float_dtype, where
 from tinygrad_gpt.tensor.ops.constructors import eye
 from tinygrad_gpt.tensor.ops.rearranging import tril, triu
@@ -23,7 +23,7 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, unitriangular: bool =
     return substitute(a.to(float_dtype(a)), b.to(float_dtype(b)), upper=upper)
 
 
-@op
+@waiting  # CuPy's products cannot be put into a CUDA graph
 def substitute(a: Array, b: Array, *, upper: bool) -> Rule:
     x = _row_by_row(a, b, upper=upper)
     return x, *_derivatives(a, x, _row_by_row, upper)
