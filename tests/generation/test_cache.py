@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tests.models.families import byte_model, some_ids, tiny
 from tests.op_table import assert_close
 from tinygrad_gpt import capture, nn, no_grad, profile, reference, stack, zeros
-from tinygrad_gpt.generation import Chat
+from tinygrad_gpt.generation import Chat, request
+from tinygrad_gpt.kernels.guessing import Guesser
 from tinygrad_gpt.models import GPT2
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.cache import SPARE
@@ -208,3 +209,13 @@ def test_a_ring_is_read_by_the_kernels():
     with profile() as ran:
         model.generate(list(range(40)), 30)
     assert {row.implementation for row in ran.rows if row.name == "attend"} == {"cpu kernel"}
+
+
+def test_guesses_that_were_wrong_count_as_overwritten(monkeypatch):
+    monkeypatch.setattr(Guesser, "guess", lambda _, most: ([0] * most, 99.0))
+    model, prompt = built("window"), list(range(1, 41))
+    model(prompt[:-1], cache=(cache := model.new_cache()))
+    _, steps = request.start(model, [prompt], 20, cache, temperature=0)
+    next(steps)
+    assert cache.lengths.tolist() == [40] and cache.can_cut_to(cache.lengths - 4)
+    assert not cache.can_cut_to(cache.lengths - SPARE)

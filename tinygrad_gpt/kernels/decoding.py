@@ -233,6 +233,8 @@ class GuessingDecoder(CapturedDecoder):
             return []
         step.checking = step.checking or Step(self.model, step.cache, False, step.untouched, self.length)
         self.ran_at, logits = now(), step.checking([ids + guesses], active).numpy()[0]
+        step.cache.lengths += len(ids + guesses)  # so that a ring knows what they have overwritten
+        step.cache.take_back(len(ids + guesses))
         return list(zip(ids + guesses, logits, strict=False))
 
 
