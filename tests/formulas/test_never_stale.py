@@ -1,6 +1,9 @@
 """A `@fused` function behaves as its plain Python does."""
 
 import asyncio
+import copy
+import gc
+import pickle
 import threading
 
 import numpy as np
@@ -168,6 +171,25 @@ def test_a_long_loop_is_cut_into_kernels():
         return y
 
     both_ways(lambda: function, calls=1)
+
+
+def test_a_pending_value_can_be_pickled_and_copied():
+    @fused
+    def copies(x):
+        doubled = x * 2
+        return pickle.loads(pickle.dumps(doubled)) + copy.deepcopy(doubled) + copy.copy(doubled)
+
+    assert copies(tg.ones(100)).tolist() == [6] * 100
+
+
+def test_ever_new_strides_take_no_more_memory():
+    formula, sizes = fused(lambda x: (x * 2).tanh()), []
+    for width in range(100, 500):
+        formula(tg.ones(4, width)[:, :64])
+        if width in (299, 499):
+            gc.collect()
+            sizes.append(len(gc.get_objects()))
+    assert sizes[1] - sizes[0] < 200
 
 
 def test_reference_turns_it_off():

@@ -142,6 +142,12 @@ def test_a_kernel_that_fails_to_load_warns_once_with_the_cause(loss):
     assert "ModuleNotFoundError" in result.stderr
 
 
+def test_where_numbas_private_names_have_moved_the_definitions_run(loss, tmp_path):
+    before = "import numba; del numba.core.compiler_lock"
+    result = run("print(step())", before=before, TINYGRAD_GPT_CACHE=str(tmp_path))
+    assert float(result.stdout) == pytest.approx(loss, abs=1e-5) and "KernelWarning" in result.stderr
+
+
 def test_importing_and_small_arithmetic_load_nothing_heavy():
     small = "import sys, tinygrad_gpt; x = tinygrad_gpt.ones(3, 3); (x @ x * x + x).tanh()"
     loaded = run(f"{small}; print(*sys.modules)").stdout.split()
