@@ -23,7 +23,7 @@ class Context(NamedTuple):
     collector: Any = None  # `nn.collect`: of auxiliary losses and logged values
     history: Any = None  # the cached forward pass in which `nn.History` layers keep their state
     initializing: bool = True  # `nn.init.skipped`
-    on_new_parameter: Callable[[tuple[int, ...]], None] | None = None  # `nn.init.limited`
+    on_new_parameter: Callable[[tuple[int, ...]], Any] | None = None  # `nn.init.limited`. It may give the array
 
 
 _start = Context(reference=os.environ.get("TINYGRAD_GPT_REFERENCE", "").lower() not in ("", "0", "false", "no", "off"))

@@ -50,9 +50,8 @@ def new_parameter(*shape: int) -> Parameter:
     """Of zeros, whose memory is not touched yet."""
     if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
         raise ValueError(f"a layer's sizes must be whole numbers above 0; got {shape}")
-    if count := context().on_new_parameter:
-        count(shape)
-    parameter = Parameter.wrap(np.zeros(shape, np.float32))
+    stand_in = watcher(shape) if (watcher := context().on_new_parameter) else None
+    parameter = Parameter.wrap(np.zeros(shape, np.float32) if stand_in is None else stand_in)
     parameter.requires_grad = True
     return parameter
 
@@ -76,7 +75,8 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
-    tensor.assign(np.full(tensor.shape, val))
+    if context().initializing or all(getattr(tensor._data, "strides", ())):  # else it stands in for a weight
+        tensor.assign(np.full(tensor.shape, val))
     return tensor
 
 
