@@ -10,7 +10,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.op_table import TABLE, Draw, all_ops, as_tensors, as_tuple, assert_close, check_replay, value_and_gradients
+from tests.op_table import (
+    TABLE,
+    Draw,
+    all_ops,
+    as_tensors,
+    as_tuple,
+    assert_close,
+    check_replay,
+    check_retained_graph,
+    value_and_gradients,
+)
 from tinygrad_gpt import Tensor, fused, profile, reference
 from tinygrad_gpt.backend import as_dtype, is_float, tf32
 from tinygrad_gpt.kernels import cuda
@@ -75,11 +85,53 @@ def test_kernels_match_their_definitions_across_tiles(row, dtype, monkeypatch):
         assert ("cuda kernel" in implementations) != (row.op == "dot_products" and dtype == np.float32)
 
 
+def check_writes(row, draw):
+    """Neither pass changes the op's inputs or its values, and a write to those in between changes no gradient."""
+    inputs, options = row.draw(draw)
+    inputs, gradients = [np.array(x) if isinstance(x, np.ndarray) else x for x in inputs], []
+    for writes in (False, True):
+        given = as_tensors(inputs, row.differentiable, "cuda")
+        tensors = [x for x in given if isinstance(x, Tensor)]
+        before = [x.numpy() for x in tensors]
+        outputs = as_tuple(row.call(*given, **options))
+        before += [y.numpy() for y in outputs]
+        total = sum((y * np.asarray(np.cos(np.arange(y.size)).reshape(y.shape), y.dtype)).sum() for y in outputs)
+        for x in (*tensors, *outputs) if writes else ():
+            x.detach()[(0,) * x.ndim if x.size else ...].zero_()
+        if row.differentiable:
+            total.backward()
+        if not writes:
+            np.testing.assert_equal([x.numpy() for x in (*tensors, *outputs)], before)
+        gradients.append([None if x.grad is None else x.grad.numpy() for x in tensors])
+    np.testing.assert_equal(*gradients)
+
+
+class InBfloat16(Draw):
+    def array(self, *shape, **options):
+        return super().array(*shape, **options).astype(BFLOAT16)
+
+
+def check_graphs(row, new_draw):
+    check_writes(row, new_draw())
+    check_replay(row, new_draw(), "cuda")
+    if row.differentiable:
+        check_retained_graph(row, new_draw(), "cuda")
+
+
 @pytest.mark.parametrize("row", TABLE, ids=str)
 @settings(max_examples=2)
 @given(data=st.data())
-def test_a_replay_gives_the_bits_of_a_plain_call(row, data):
-    check_replay(row, Draw(data), "cuda")
+def test_a_write_a_replay_and_a_second_backward_change_nothing(row, data):
+    check_graphs(row, lambda: Draw(data))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Draw, InBfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("row", [row for row in TABLE if row.op in KERNEL_NAMES | FORMULAS], ids=str)
+@settings(max_examples=3)
+@given(data=st.data())
+def test_nor_do_they_where_a_kernel_runs_across_tiles(row, kind, data):
+    check_graphs(row, lambda: kind(data, large=True))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

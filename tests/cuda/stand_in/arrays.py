@@ -207,7 +207,7 @@ def _with_gaps(name, function):
             raise TypeError("cupy.matmul is wrong for bfloat16 above two axes")
         if narrow and name == "cumsum":
             raise TypeError("cupy.cumsum lacks bfloat16")
-        if "matmul" in name:
+        if "matmul" in name and all(x.size for x in inputs):  # an empty product is only filled with zeros
             card.refuse_in_capture("cuBLAS calls")
         result = compute(function, *inputs, **options)
         return result.astype(np.float32) if name in ("where", "clip") and result.dtype == BFLOAT16 else result
