@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_gpt.backend import Array, device_of, is_array, is_float, owner
+from tinygrad_gpt.backend.bad_ids import Check
 from tinygrad_gpt.backend.context import context, no_grad
-from tinygrad_gpt.backend.memory import address, borrow, is_same_memory, lend, moved, twin
+from tinygrad_gpt.backend.memory import address, borrow, is_lent, is_same_memory, lend, moved, twin
 from tinygrad_gpt.tensor.operands import is_exposed
 from tinygrad_gpt.tensor.operation import routine
 from tinygrad_gpt.tensor.ops.arithmetic import where
 from tinygrad_gpt.tensor.ops.constructors import arange, zeros
-from tinygrad_gpt.tensor.ops.indexing import At, as_index, put, whole
+from tinygrad_gpt.tensor.ops.indexing import At, as_index, checked_ids, put, whole
 from tinygrad_gpt.tensor.pending import Pending, computed, finish_nodes
 from tinygrad_gpt.tensor.tensor import Node, Operand, Tensor, Version, holds_tensors, like, now
 
@@ -53,8 +54,8 @@ def setitem(x: Tensor, index: Any, given: Operand) -> None:
     if not (context().grad_enabled and (x.node or values.node)):
         overwrite(x, values, *arrays, at=at)
         return
-    if values.node and arrays and not _picks_each_once(x, at, arrays):
-        raise ValueError("the index names a place twice, so a value is lost; use scatter() or scatter_add()")
+    if values.node and arrays:
+        checked_ids(_repeats(x, at, arrays), _NoRepeats("repeats", 1))  # as for a bad id, a GPU is not waited for
     _take_over(x, put(x, values, *arrays, at=at))
 
 
@@ -97,7 +98,7 @@ def set_data(x: Tensor, new: Any) -> None:
     old = computed(x._data, to_write=True)
     x.version.changed = x.version.replaced = now()
     if device_of(new) != device_of(old) or not is_same_memory(new, old):
-        rebind(x, borrow(new))
+        rebind(x, new[...] if is_lent(new) else borrow(new))  # another Tensor's `.data` is lent while this lives
     return None
 
 
@@ -174,9 +175,14 @@ def _after_write(view: Tensor, x: Tensor, new: Tensor) -> Tensor:
     return where(np.asarray(source[seen] >= 0), new.reshape(-1)[np.asarray(source[seen])], view) if x.size else view
 
 
-def _picks_each_once(x: Tensor, at: At, arrays: list[Tensor]) -> bool:
+class _NoRepeats(Check):
+    def error(self, bad_id: int) -> Exception:
+        return ValueError("the index names a place twice, so a value is lost; use scatter() or scatter_add()")
+
+
+def _repeats(x: Tensor, at: At, arrays: list[Tensor]) -> Tensor:
     count = math.prod(x.shape)
     picked = arange(count, device=x.device).reshape(x.shape)[whole(at, arrays)]
     marks = zeros(count, dtype=bool, device=x.device)
     marks[picked] = True
-    return bool(marks.sum() == picked.size)
+    return picked.size - marks.sum()
