@@ -59,11 +59,7 @@ def test_a_bfloat16_model_replays_one_graph_and_seldom_waits(card, family, quant
         assert list(model.stream([1, 2], count, seed=0)) == expected[2 : 2 + count]
         waits.append(card.waits)
     assert card.launched["graph"] == card.launched["sample_next"] == 32  # the first call's recording serves
-    assert (
-        card.launched["chain"]
-        and card.launched["few_rows_int8" if quantized else "few_rows"]
-        and not card.launched["cublas"]
-    )
+    assert card.launched["few_rows_int8" if quantized else "few_rows"] and not card.launched["cublas"]
     assert waits[1] - waits[0] == 1  # for 16 tokens
 
 

@@ -16,7 +16,6 @@ from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.generation.loop import Decoder, Row
 from tinygrad_gpt.generation.sampling import Sampler, log_probability
-from tinygrad_gpt.kernels.capture.calls import Recordings
 from tinygrad_gpt.kernels.loading import SLOWER
 from tinygrad_gpt.kernels.state import this_thread
 from tinygrad_gpt.kernels.untouched import Untouched
@@ -85,8 +84,7 @@ class Step:
             return logits
 
         self.captured = capture(step)
-        self.captured.is_the_librarys, self.captured.recordings = True, Recordings()
-        self.captured.recordings.chains = on_gpu
+        self.captured.is_the_librarys = True
 
     def set_inputs(self, ids: Sequence[Sequence[int]], active: NDArray[np.bool_]) -> None:
         xp = array_module(self.ids)
@@ -99,7 +97,7 @@ class Step:
             self.replay()
             return Tensor.wrap(self.logits)
         logits: Tensor = self.captured()
-        recordings = self.captured.recordings.last
+        recordings = self.captured.recordings and self.captured.recordings.last
         if recordings and not any(each.staged for each in recordings):  # an op that ran in Python would stage its value
             self.logits = logits._data
             while isinstance(self.logits, Pending):

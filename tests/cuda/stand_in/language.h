@@ -22,9 +22,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-inline void __threadfence() {}  // one thread runs at a time
 template <class T> T atomicAdd(T* to, T value) { T old = *to; *to += value; return old; }
-inline unsigned atomicInc(unsigned* to, unsigned most) { unsigned old = *to; *to = old >= most ? 0 : old + 1; return old; }
 
 template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
   exchange_in_warp(&value, sizeof value, threadIdx.x % 32 ^ mask);

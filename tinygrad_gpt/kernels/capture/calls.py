@@ -96,7 +96,7 @@ class Recordings:
     def __init__(self) -> None:
         self.memory, self.in_use = Memory(), threading.Lock()
         self.misses = self.pause = self.next_pause = 0
-        self.chains = self.has_warned = False
+        self.has_warned = False
         self.obstacle: str | None = None  # the latest since the last replay
         self.last: list[Recording] | None = None  # those that the last call consisted of
 
@@ -279,7 +279,7 @@ class Call:
         on_gpu, memory = any(place.on_gpu for place in self.segment.places), self.memory
         memory.graphs = memory.graphs or (Graphs() if on_gpu else None)
         shared_arena.trim()  # what the work took when it ran op by op
-        recording = Recording(self.segment, varying, memory.arena, self.recordings.chains)
+        recording = Recording(self.segment, varying, memory.arena)
         try:
             recording.record(self.segment, alive, memory.graphs if on_gpu else None)
         except Exception as error:

@@ -18,17 +18,14 @@ from tinygrad_gpt.backend.trees import leaves, tree_map
 from tinygrad_gpt.kernels.capture.segments import Place, Segment, changed_shape
 from tinygrad_gpt.kernels.cpu.arena import Arena
 from tinygrad_gpt.kernels.cuda.graphs import ALIGNMENT, Graph, Graphs
-from tinygrad_gpt.kernels.generator.steps import Forward
 from tinygrad_gpt.kernels.state import this_thread, working
 from tinygrad_gpt.tensor.operation import VJP
 from tinygrad_gpt.tensor.ops.arithmetic import transfer
 
 
 class Recording:
-    held: Any = None  # small launches on a GPU that wait to be joined: see kernels/cuda/chain.py
-
-    def __init__(self, segment: Segment, varying: Collection[int], arena: Arena, chains: bool) -> None:
-        self.arena, self.chains = arena, chains
+    def __init__(self, segment: Segment, varying: Collection[int], arena: Arena) -> None:
+        self.arena = arena
         inputs = {position: segment.values[position] for position in segment.inputs.values()}
         self.resident = {position: x for position, x in inputs.items() if position not in varying}
         self.staged = {position: _laid_out_like(x) for position, x in inputs.items() if position in varying}
@@ -51,19 +48,16 @@ class Recording:
         indices = {position: index for index, position in enumerate(segment.numbers)}
 
         def prepare(place: Place) -> None:
-            if not isinstance(place.key[0], Forward):
-                self.release()
             for position in indices.keys() & place.reads:
                 values[position] = numbers(place.on_gpu)[indices[position], ...]
 
         with self.graph or nullcontext(), working(self):
             segment.run(values, alive, prepare)
-            self.release()
             self.results = {position: values[position] for position in alive}
             given = {id(owner(x)) for x in (*self.resident.values(), *self.staged.values())}
             owners = {id(owner(x)): owner(x) for x in self.results.values() if is_array(x)}
             self.owners = [x for key, x in owners.items() if key not in given]
-            if self.graph and not self.chains:  # decoding seldom reads its result
+            if self.graph:
                 self.graph.hand_over(self.owners)
         self._end_launches()
         if self.graph:
@@ -111,16 +105,9 @@ class Recording:
         self._kept += (kept := list(map(self.arena.untracked, arrays)))  # temporaries share memory, as in a plain call
         return kept
 
-    def release(self) -> None:
-        """Other work is about to go to the GPU, so the launches that were held back go first."""
-        held, self.held = self.held, None
-        if held:
-            held()
-
     def repeat(self, function: Callable[..., Any], arguments: Sequence[Any], is_pure: bool = False) -> Any:
         """numpy's work. A replay does it again, and writes the new result into the arrays of this one."""
         if any(device_of(x) != "cpu" for x in leaves(arguments)):
-            self.release()
             return function(*arguments)  # the graph takes its launches
         with working():  # what happens inside is part of this one step
             result = tree_map(_as_array, function(*arguments))

@@ -81,17 +81,3 @@ template <class T, class Combine> __device__ T block_reduce(T value, Combine com
   __syncthreads();  // the next call writes `of_warp` again
   return value;
 }
-
-// True in the one block that gets here last, which then sees all that the others wrote. The counter is left at 0.
-__device__ inline bool is_last_block(unsigned* finished) {
-  __shared__ bool is_last;
-  unsigned others = gridDim.x * gridDim.y * gridDim.z - 1;
-  __threadfence();
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    is_last = atomicInc(finished, others) == others;
-    __threadfence();
-  }
-  __syncthreads();
-  return is_last;
-}

@@ -39,7 +39,6 @@ class Graph:
         self.graphs, cupy = graphs, graphs.cupy
         with lasting(cupy):
             self._on_gpu, self._on_host = cupy.empty(room, np.uint8), np.zeros(room, np.uint8)
-            self.counter = cupy.zeros(1, np.uint32)  # for kernels that count their blocks
         self._inputs: list[tuple[Array, Array]] = []  # each one's place on the host, and where it comes from
         self._used, self._stack = 0, ExitStack()
         self._results: list[Array] = []

@@ -6,7 +6,7 @@ argument is checked against the kernel's own signature, and converted to it.
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,18 +104,9 @@ class Launcher:
         self.file, self.name = file, name
         self._variants: dict[tuple[np.dtype[Any], int], tuple[Any, list[Callable[[Any], Any]]]] = {}
 
-    @functools.cached_property
-    def code(self) -> str:
-        return _read(self.file)
-
     def __call__(
         self, blocks: int | tuple[int, ...], threads: int, *arguments: Any, pack: int = 1, real: Any = FLOAT32
     ) -> None:
-        function, converted = self.prepared(arguments, pack, real)
-        function(blocks if isinstance(blocks, tuple) else (blocks,), (threads,), converted)
-
-    def prepared(self, arguments: Sequence[Any], pack: int, real: Any) -> tuple[Any, tuple[Any, ...]]:
-        """The compiled kernel, and the arguments as it takes them."""
         variant = self._variants.get((real, pack))
         if variant is None:
             parameters = signatures(code := _read(self.file))[self.name]
@@ -124,7 +115,8 @@ class Launcher:
         function, converters = variant
         if len(arguments) != len(converters):
             raise TypeError(f"kernel {self.name} takes {len(converters)} arguments; got {len(arguments)}")
-        return function, tuple([convert(value) for convert, value in zip(converters, arguments, strict=True)])
+        converted = tuple([convert(value) for convert, value in zip(converters, arguments, strict=True)])
+        function(blocks if isinstance(blocks, tuple) else (blocks,), (threads,), converted)
 
     def per_pack(self, like: Array, *arguments: Any, width: int | None = None) -> None:
         """A thread for each pack of `like`. No pack crosses a multiple of `width`."""

@@ -12,7 +12,6 @@ import numpy as np
 
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.profiling import KernelWarning
-from tinygrad_gpt.kernels.cuda import chain
 from tinygrad_gpt.kernels.cuda.launch import (
     BFLOAT16,
     FLOAT32,
@@ -70,19 +69,11 @@ def launcher(program: Program, kinds: str, zeroed: Any) -> tuple[Launch, Callabl
     kinds, sizes = kinds + "q" * (len(program.sizes) + 1), [*map(np.int64, (*program.sizes, program.tasks))]
     widest = 1 if math.gcd(program.multiple, program.stride_multiple) % PACK else PACK
     schedule, first_size, grid = program.schedule, program.first_size, (blocks_for(32 * program.tasks),)
-    rows, width = program.rows, program.width
     _compiled(schedule, kinds, first_size, widest)
 
     def launch(arrays: Sequence[Array], numbers: Sequence[Any]) -> None:
         pack = 1 if any(x.data.ptr % (PACK * x.itemsize) for x in arrays if x.ndim and x.shape[-1] > 1) else widest
         converted = [argument for number in numbers for argument in _as_arguments(number)]
-
-        def link() -> chain.Link:  # the whole block is one task
-            text = code(schedule, kinds, first_size, pack, as_block=True)
-            return chain.Link(text, "generated", (*arrays, *converted, *sizes[:-1], np.int64(1)))
-
-        if chain.append(math.inf if zeroed else rows, width, link):
-            return
         for at, _ in zeroed:
             arrays[at].fill(0)
         _compiled(schedule, kinds, first_size, pack)(grid, (THREADS,), (*arrays, *converted, *sizes))
@@ -106,12 +97,8 @@ def _type(dtype: np.dtype[Any]) -> str:
     return TYPES.get(dtype.str[1:]) or f"{'un' * (dtype.kind == 'u')}signed {TYPES[dtype.str[2:]]}"
 
 
-def code(schedule: Schedule, kinds: str, first_size: int, pack: int, as_block: bool = False) -> str:
-    """Argument n is `an`, and instruction n is `vn`. The last argument is the number of tasks.
-
-    With `as_block`, as in a chain, the only task is a whole block.
-    """
-    task, thread, threads = ("0", "threadIdx.x", "blockDim.x") if as_block else ("warp_index()", "lane()", "32")
+def code(schedule: Schedule, kinds: str, first_size: int, pack: int) -> str:
+    """Argument n is `an`, and instruction n is `vn`. The last argument is the number of tasks."""
     instructions = schedule.instructions
     rows, width, total, tasks = (f"a{at}" for at in (*range(first_size, first_size + 3), len(kinds) - 1))
 
@@ -137,10 +124,10 @@ def code(schedule: Schedule, kinds: str, first_size: int, pack: int, as_block: b
         )
         if x.op == "load":
             return f"const {_type(x.dtype)} v{at} = {place};"
-        return f"{'' if x.level == PER_ELEMENT else f'if ({thread} == 0) '}{place} = {values[0]};"
+        return f"{'' if x.level == PER_ELEMENT else 'if (lane() == 0) '}{place} = {values[0]};"
 
     parameters = ", ".join(PARAMETERS[kind].format(at) for at, kind in enumerate(kinds))
-    lines = [f"KERNEL generated({parameters}) {{", f"const int64 task = {task};", f"if (task >= {tasks}) return;"]
+    lines = [f"KERNEL generated({parameters}) {{", "const int64 task = warp_index();", f"if (task >= {tasks}) return;"]
     lines += [*map(statement, schedule.outside_loops(ONCE)), f"for (int64 row = task; row < {rows}; row += {tasks}) {{"]
     for stage, loop in enumerate(schedule.loops):
         lines += map(statement, schedule.outside_loops(PER_ROW, stage))
@@ -149,14 +136,12 @@ def code(schedule: Schedule, kinds: str, first_size: int, pack: int, as_block: b
         in_memory = {at: f"*({kind}*)({pointer(x)} + at)" for at, x, kind in packs}
         lines += [f"{_type(x.dtype)} v{at} = {NEUTRAL[x.op]};" for at, x in reductions]
         if loop:
-            start, end = f"at = {thread} * {pack}", f"end = (int)least({width}, {total} - row * {width})"
-            lines.append(f"for (int {start}, {end}; at < end; at += {threads} * {pack}) {{")
+            start, end = f"at = lane() * {pack}", f"end = (int)least({width}, {total} - row * {width})"
+            lines.append(f"for (int {start}, {end}; at < end; at += 32 * {pack}) {{")
             lines += [f"{kind} p{at}{f' = {in_memory[at]}' if x.op == 'load' else ''};" for at, x, kind in packs]
             lines += ["#pragma unroll", f"for (int i = 0; i < {pack}; i++) {{", *map(statement, loop), "}"]
             lines += [*(f"{in_memory[at]} = p{at};" for at, x, _ in packs if x.op == "store"), "}"]
-        for at, x in reductions:
-            over_block = f"block_reduce(v{at}, {COMBINE[x.op]}, ({_type(x.dtype)}){NEUTRAL[x.op]})"
-            lines.append(f"v{at} = {over_block if as_block else f'warp_reduce(v{at}, {COMBINE[x.op]})'};")
+        lines += [f"v{at} = warp_reduce(v{at}, {COMBINE[x.op]});" for at, x in reductions]
     return "\n".join([*lines, "}", "}", ""])
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.bad_ids import Check
 from tinygrad_gpt.kernels.cuda.arrays import all_real, dense, destination
-from tinygrad_gpt.kernels.cuda.chain import launch_first
 from tinygrad_gpt.kernels.cuda.launch import THREADS, Launcher, blocks_for, pack_for
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
 from tinygrad_gpt.nn.functional.layers import embedding_lookup
@@ -50,8 +49,8 @@ def _examples(numbers: Numbers) -> Iterator[Example]:
 def embedding_lookup_kernel(weight: Array, ids: Array) -> tuple[Array, VJP]:
     ids, width = dense(ids), weight.shape[1]
     y = cupy.empty((*ids.shape, width), weight.dtype)
-    variant: dict[str, Any] = {"pack": pack_for(weight.dtype, width), "real": weight.dtype}
-    launch_first(_lookup, (blocks_for(y.size // variant["pack"]),), dense(weight), ids, y, y.size, width, **variant)
+    variant: dict[str, Any] = {"pack": pack_for(weight.dtype, width), "real": weight.dtype}  # one module serves all
+    _lookup.per_pack(y, dense(weight), ids, y, y.size, width, width=width)
 
     def backward(grad: Array, needed: Sequence[bool], into: Sequence[Array | None]) -> list[Array]:
         (table, adding), blocks = destination(into[0], weight), blocks_for(grad.size)

@@ -9,10 +9,9 @@ import numpy as np
 from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.kernels.cuda.arrays import all_real, as_rows, dense, destination, extended
-from tinygrad_gpt.kernels.cuda.chain import launch_first
 from tinygrad_gpt.kernels.cuda.columns import column_sums
 from tinygrad_gpt.kernels.cuda.gemm import gemm
-from tinygrad_gpt.kernels.cuda.launch import FLOAT32, Launcher, blocks_for, pack_for
+from tinygrad_gpt.kernels.cuda.launch import FLOAT32, THREADS, Launcher, blocks_for, pack_for
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
 from tinygrad_gpt.kernels.loading import Declined
 from tinygrad_gpt.models.quantized import int8_linear
@@ -32,7 +31,7 @@ FEW_ROWS = 2  # our kernel reads the weights once for each row, and cuBLAS once 
 def _launch_few_rows(kernel: Launcher, rows: Array, parameters: list[Array | None], y: Array) -> None:
     outputs, width = y.shape[-1], rows.shape[1]
     grid, pack = (blocks_for(outputs * 32), len(rows)), pack_for(y.dtype, width)
-    launch_first(kernel, grid, rows, *parameters, y, outputs, width, pack=pack, real=y.dtype)
+    kernel(grid, THREADS, rows, *parameters, y, outputs, width, pack=pack, real=y.dtype)
 
 
 def accepts_linear(x: Array, weight: Array, bias: Array | None = None) -> bool:
