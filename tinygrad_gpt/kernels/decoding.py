@@ -99,6 +99,8 @@ class Step:
         logits: Tensor = self.captured()
         recordings = self.captured.recordings and self.captured.recordings.last
         if recordings and not any(each.staged for each in recordings):  # an op that ran in Python would stage its value
+            for graph in [each.graph for each in recordings if each.graph]:
+                graph.inputs.clear()  # they are constants, such as a norm's eps, and are on the GPU by now
             self.logits = logits._data
             while isinstance(self.logits, Pending):
                 self.logits = self.logits.value  # type: ignore[attr-defined]

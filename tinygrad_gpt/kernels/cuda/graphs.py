@@ -39,7 +39,7 @@ class Graph:
         self.graphs, cupy = graphs, graphs.cupy
         with lasting(cupy):
             self._on_gpu, self._on_host = cupy.empty(room, np.uint8), np.zeros(room, np.uint8)
-        self._inputs: list[tuple[Array, Array]] = []  # each one's place on the host, and where it comes from
+        self.inputs: list[tuple[Array, Array]] = []  # each one's place on the host, and where it comes from
         self._used, self._stack = 0, ExitStack()
         self._results: list[Array] = []
         self.handed_over: dict[int, Array] = {}  # where the last launch wrote each small result, by its id
@@ -61,7 +61,7 @@ class Graph:
         """An array on the GPU, which each launch fills from this one."""
         place = slice(self._used, self._used + array.nbytes)
         on_gpu, on_host = (x[place].view(array.dtype).reshape(array.shape) for x in (self._on_gpu, self._on_host))
-        self._inputs.append((on_host, array))
+        self.inputs.append((on_host, array))
         self._used += array.nbytes + -array.nbytes % ALIGNMENT
         return on_gpu
 
@@ -78,9 +78,10 @@ class Graph:
         self.handed_over = {id(x): self.graphs.cupy.empty(x.shape, x.dtype) for x in self._results}
         if self._results:
             self._addresses[:] = [x.data.ptr for x in self.handed_over.values()]
-        for place, array in self._inputs:
+        for place, array in self.inputs:
             place[...] = array
-        self._send()
+        if self.inputs:
+            self._send()
         self._graph.launch()
 
 
