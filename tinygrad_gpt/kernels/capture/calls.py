@@ -283,8 +283,9 @@ class Call:
         try:
             recording.record(self.segment, alive, memory.graphs if on_gpu else None)
         except Exception as error:
-            if not on_gpu or isinstance(error, MemoryError):
+            if not on_gpu:
                 raise
+            memory.graphs = None  # op by op the work may fit, once this pool has gone
             self.obstacle = end.failure = f"it could not be recorded as a CUDA graph ({type(error).__name__}: {error})"
             warnings.warn(f"a step is launched from Python, as {end.failure}: {SLOWER}", KernelWarning, stacklevel=2)
             return None  # none of its work has reached the GPU
