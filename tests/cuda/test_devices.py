@@ -37,14 +37,16 @@ def raising(error):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("import", r'needs CuPy.*pip install "tinygrad-gpt\[cuda13\]"'),
+        ("card", "^this machine has no NVIDIA GPU, or no driver for it$"),
+        ("import", r'needs CuPy.*pip install ".\[cuda13\]"; or ".\[cuda12\]" if cupy-cuda12x is there'),
         ("driver", "no usable GPU.*InsufficientDriver.*nvidia-smi"),
-        ("compiler", r"cannot use it \(Failed to find CUDA headers\); pip install"),
+        ("compiler", r"cannot use it \(Failed to find CUDA headers\); in the checkout, pip install"),
     ],
 )
 def test_auto_says_in_one_line_why_not_and_cuda_raises(fault, message, monkeypatch):
     monkeypatch.setattr(gpu, "_opened", set())
-    monkeypatch.setitem(sys.modules, "cupy", None if fault == "import" else stand_in.cupy)
+    monkeypatch.setitem(sys.modules, "cupy", None if fault in ("card", "import") else stand_in.cupy)
+    monkeypatch.setattr("ctypes.CDLL", raising(OSError("no libcuda")) if fault == "card" else str)
     if fault == "driver":
         monkeypatch.setattr(stand_in.cupy.cuda.runtime, "getDeviceCount", raising(RuntimeError("InsufficientDriver")))
     monkeypatch.setattr(stand_in.cupy, "zeros", raising(RuntimeError("\n====\nFailed to find CUDA headers\nMore.")))

@@ -1,15 +1,18 @@
 """Opening the GPU, and what can be asked of it. CuPy is imported when the GPU is first wanted, and not before."""
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from tinygrad_gpt.backend.context import Switch, switched
 
-INSTALL = 'pip install "tinygrad-gpt[cuda13]", or [cuda12] if nvidia-smi shows CUDA 12'
+# Two builds of CuPy break each other, and in Colab the one that is there is older than the driver.
+INSTALL = 'in the checkout, pip install ".[cuda13]"; or ".[cuda12]" if cupy-cuda12x is there or the driver is for 12'
 
 graph_pools: list[tuple["weakref.ref[Any]", Any]] = []  # CUDA graphs, and the pool of memory that is theirs alone
 _opened: set[Any] = set()  # CuPy, once it has been seen to work
@@ -32,6 +35,10 @@ def open_gpu() -> Any:
     try:
         cupy = importlib.import_module("cupy")
     except Exception as error:  # a broken installation raises more than ImportError
+        try:
+            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        except OSError:
+            raise DeviceError("this machine has no NVIDIA GPU, or no driver for it") from None
         raise DeviceError(f"device 'cuda' needs CuPy, which did not import ({_one_line(error)}); {INSTALL}") from None
     try:
         if not (count := cupy.cuda.runtime.getDeviceCount()):
@@ -45,6 +52,8 @@ def open_gpu() -> Any:
         (cupy.zeros(1, "float32") + 1).get()  # this compiles a kernel, so it needs NVRTC and the headers
     except Exception as error:
         raise DeviceError(f"device 'cuda' has a GPU, but CuPy cannot use it ({_one_line(error)}); {INSTALL}") from None
+    with contextlib.suppress(ValueError):  # within a user's `using_allocator`
+        cupy.cuda.set_allocator(functools.partial(_allocate, cupy.cuda.get_allocator()))
     _opened.add(cupy)
     return cupy
 
@@ -61,6 +70,15 @@ def use_gpu(index: int) -> None:
         runtime.setDevice(index % runtime.getDeviceCount())
 
 
+def _allocate(malloc: Callable[[int], Any], size: int) -> Any:
+    """A pool that runs out of memory gives back only its own unused blocks, and the other pools have some too."""
+    try:
+        return malloc(size)
+    except MemoryError:
+        free_unused_memory()
+    return malloc(size)
+
+
 @functools.cache
 def _lasting_pool(cupy: Any) -> Any:
     return cupy.cuda.MemoryPool()
@@ -71,12 +89,20 @@ def lasting(xp: Any) -> contextlib.AbstractContextManager[Any]:
 
     CuPy would cut them out of a large free block, such as that of the logits, and the next step would need another.
     """
-    return xp.cuda.using_allocator(_lasting_pool(xp).malloc) if hasattr(xp, "cuda") else contextlib.nullcontext()
+    allocate = hasattr(xp, "cuda") and functools.partial(_allocate, _lasting_pool(xp).malloc)
+    return xp.cuda.using_allocator(allocate) if allocate else contextlib.nullcontext()
 
 
 def pools() -> list[Any]:
     cupy = open_gpu()
     return [cupy.get_default_memory_pool(), _lasting_pool(cupy), *(pool for _, pool in graph_pools)]
+
+
+def free_unused_memory() -> None:
+    """Not from the pool of a graph that lives, since each launch uses the blocks that look free there."""
+    free_dropped_graphs()
+    for pool in pools()[:2]:
+        pool.free_all_blocks()
 
 
 def free_dropped_graphs(*_: object) -> None:

@@ -188,6 +188,45 @@ def check_steps(stepper, value_bytes, *name):
     assert not any(pool.total_bytes() for graphs, pool in backend.gpu.graph_pools)
 
 
+@contextlib.contextmanager
+def room_for(megabytes):
+    """A card that has this much besides what is in use."""
+    start_afresh()
+    before, driver.memory = driver.memory, driver.peak + (megabytes << 20)
+    try:
+        yield
+    finally:
+        driver.memory = before
+
+
+def short_of_memory():
+    cupy = backend.device_module("cuda")
+
+    def taken(megabytes):
+        return cupy.empty(megabytes << 20, np.uint8)
+
+    with case("an optimizer's state, beside the blocks that a pass has freed"), room_for(100):
+        taken(80)
+        with backend.gpu.lasting(cupy):
+            taken(80)
+    with case("a pass, beside the blocks of an optimizer that has gone"), room_for(100):
+        with backend.gpu.lasting(cupy):
+            taken(80)
+        taken(80)
+
+    def growing(x):
+        """The second array does not fit into the block of the first, and the card has no room for both."""
+        return x.broadcast_to(10 << 20).exp()[:1].copy().broadcast_to(20 << 20).exp()[:1].copy()
+
+    with case("a step that fits only op by op"), room_for(100), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", KernelWarning)
+        step = tg.capture(growing)
+        for _ in range(3):
+            step(tg.ones(1, device="cuda"))
+        assert (driver.freed_in_capture, step.replays) == (0, 0)
+        assert ["MemoryError" in str(each.message) for each in caught] == [True]
+
+
 def decoding():
     for (kind, preset), dtype, int8 in itertools.product(((GPT2, "small"), (Llama, "llama-mini")), DTYPES, (0, 1)):
         with case(preset, dtype, "int8" * int8):

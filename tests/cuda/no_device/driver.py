@@ -23,7 +23,7 @@ class Driver:
         self.capability, self.memory, self.cards, self.card = 90, 80 << 30, 8, 0
         self.blocks, self.pinned, self.names, self.graphs = {}, {}, {}, {}
         self.capturing = self.last_graph = None
-        self.used_cards = set()
+        self.used_cards, self.freed_in_capture = set(), 0
         self._handles, self._next_address = itertools.count(1 << 12, 16), 1 << 44
         self.reset()
 
@@ -88,6 +88,7 @@ class Driver:
         return None
 
     def cudaFree(self, address, *_):
+        self.freed_in_capture += self.capturing is not None  # a real one waits for the card, which ends the capture
         self.blocks.pop(address, None)
 
     def cudaHostAlloc(self, where, size, *_):

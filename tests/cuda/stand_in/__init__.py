@@ -34,6 +34,8 @@ _cuda = _module(
     MemoryPool=device.MemoryPool,
     alloc_pinned_memory=bytearray,
     using_allocator=device.using_allocator,
+    get_allocator=lambda: None,
+    set_allocator=lambda allocator: None,
     get_current_stream=lambda: card.streams[-1],
 )
 cupy = _module(

@@ -97,8 +97,11 @@ class Graph:
 
 
 class MemoryPool:
-    def __init__(self):
+    def __init__(self, allocator=None):
         self._blocks = []
+
+    def set_limit(self, size):
+        pass
 
     def malloc(self, block):
         self._blocks.append(block)

@@ -5,13 +5,13 @@ import importlib
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 
 from tinygrad_gpt.backend import Array, device_of
-from tinygrad_gpt.backend.gpu import free_dropped_graphs, graph_pools, lasting, open_gpu
+from tinygrad_gpt.backend.gpu import free_dropped_graphs, free_unused_memory, graph_pools, lasting, open_gpu
 
 ALIGNMENT = 256  # bytes, which suits every kernel and cuBLASLt
 SMALL_RESULT = 16  # bytes
@@ -22,10 +22,19 @@ class Graphs:
 
     def __init__(self) -> None:
         self.cupy = cupy = open_gpu()
-        cupy.get_default_memory_pool().free_all_blocks()  # what the work took when it ran before
         # The default pool knows nothing of graphs, and would hand the temporaries' memory to someone else.
-        self.pool, self.stream = cupy.cuda.MemoryPool(), cupy.cuda.Stream(non_blocking=True)
+        self.pool, self.stream = cupy.cuda.MemoryPool(_new_block), cupy.cuda.Stream(non_blocking=True)
+        self.pool.set_limit(size=0)  # none, since at its limit too a pool frees blocks
         graph_pools.append((weakref.ref(self, free_dropped_graphs), self.pool))
+
+
+def _new_block(size: int) -> Any:
+    """On CUDA's own error, a pool frees its unused blocks and tries again. Here graphs still use those blocks."""
+    cuda = open_gpu().cuda
+    try:
+        return cuda.MemoryPointer(cuda.Memory(size), 0)
+    except cuda.runtime.CUDARuntimeError as error:
+        raise MemoryError(f"it needs another {size:,} bytes: {error}") from None
 
 
 class Graph:
@@ -40,20 +49,24 @@ class Graph:
         with lasting(cupy):
             self._on_gpu, self._on_host = cupy.empty(room, np.uint8), np.zeros(room, np.uint8)
         self.inputs: list[tuple[Array, Array]] = []  # each one's place on the host, and where it comes from
-        self._used, self._stack = 0, ExitStack()
+        self._used = 0
+        self.kept: list[Any] = []  # what its launches need besides memory
         self._results: list[Array] = []
         self.handed_over: dict[int, Array] = {}  # where the last launch wrote each small result, by its id
 
     def __enter__(self) -> None:
-        if gc.isenabled():
-            gc.disable()  # freeing an older graph's memory would break this one
-            self._stack.callback(gc.enable)
-        self._stack.enter_context(self.graphs.stream)
-        self._stack.enter_context(self.graphs.cupy.cuda.using_allocator(self.graphs.pool.malloc))
-        self.graphs.stream.begin_capture()
+        free_unused_memory()  # what the work took when it ran before; CUDA allows this only outside a graph
+        with ExitStack() as stack:
+            if gc.isenabled():
+                gc.disable()  # freeing an older graph's memory would break this one
+                stack.callback(gc.enable)
+            stack.enter_context(self.graphs.stream)
+            stack.enter_context(self.graphs.cupy.cuda.using_allocator(self.graphs.pool.malloc))
+            self.graphs.stream.begin_capture()
+            self._stack = stack.pop_all()
 
-    def __exit__(self, *_: object) -> None:
-        with self._stack:
+    def __exit__(self, failure: object, *_: object) -> None:
+        with self._stack, suppress(RuntimeError) if failure else suppress():  # the first error has the cause
             self._graph = self.graphs.stream.end_capture()
         self._send = _sender(self.graphs.cupy, self._on_gpu[: self._used], self._on_host[: self._used])
 
