@@ -1,5 +1,6 @@
 """When the GPU's fast paths are taken, that they give the definitions' results, and what is said when they are not."""
 
+import gc
 import tomllib
 from types import SimpleNamespace
 
@@ -57,6 +58,46 @@ def test_cudnn_drops_with_a_mask_that_follows_the_seed_in_a_graph_too(card, fami
     card.reset()
     assert losses(captured, 0) == plain and (card.launched["cudnn"], captured.replays) == (4, 2)
     assert len({*plain, *losses(model.loss, 1)}) == 8
+
+
+def captured_attention(queries, keys):
+    """A function that makes a call, and gives the value and the gradients."""
+    qkv = [tg.randn(1, 2, time, 8).to("cuda", "bfloat16").requires_grad_() for time in (queries, keys, keys)]
+
+    @tg.capture
+    def step():
+        y = F.scaled_dot_product_attention(*qkv, is_causal=queries == keys)
+        y.square().sum().backward()
+        results = [y.detach(), *(x.grad for x in qkv)]
+        for x in qkv:
+            x.grad = None
+        return results
+
+    return lambda: [x.numpy() for x in step()]
+
+
+@pytest.mark.parametrize(("queries", "keys", "calls"), [(64, 64, 2), (130, 130, 2), (5, 128, 2), (5, 9, 0)])
+def test_an_old_cudnn_gets_only_lengths_that_it_can_replay(card, monkeypatch, queries, keys, calls):
+    tg.manual_seed(0)
+    expected = captured_attention(queries, keys)()
+    monkeypatch.setattr(cudnn, "backend_version", lambda: 91500)
+    tg.manual_seed(0)
+    call = captured_attention(queries, keys)
+    call(), call(), card.reset()
+    for actual, wanted in zip(call(), expected, strict=True):
+        assert_close(actual, wanted, 3e-2)
+    assert (card.launched["graph"], card.launched["cudnn"]) == (1, calls)
+
+
+def test_a_graph_keeps_its_plan_and_the_next_is_not_built_on_its_stream(card):
+    from tinygrad_gpt.kernels.cuda import flash
+
+    call = captured_attention(64, 64)
+    expected, _ = call(), call()
+    flash.plan_for.cache_clear()
+    gc.collect()
+    np.testing.assert_equal(call(), expected)
+    assert flash.plan_for(flash.Problem(1, 64, 64, 2, 2, 8, False, True, 1.0))
 
 
 def test_a_dropout_whose_backward_draws_another_mask_is_not_used(card, monkeypatch):

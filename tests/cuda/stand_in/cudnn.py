@@ -1,5 +1,7 @@
 """The attention of the cuDNN front end, on bare memory with the strides that the graph was told."""
 
+import sys
+import weakref
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -11,6 +13,10 @@ data_type = SimpleNamespace(FLOAT=np.float32, BFLOAT16=ml_dtypes.bfloat16, INT64
 heur_mode = SimpleNamespace(A="A", FALLBACK="FALLBACK")
 _STAGES = ["validate", "build_operation_graph", "create_execution_plans", "check_support", "build_plans"]
 _streams = {}
+
+
+def backend_version():
+    return 92700
 
 
 def create_handle():
@@ -40,12 +46,13 @@ def _mask(shape, p, *seed_and_offset):
 
 class pygraph:
     def __init__(self, *, io_data_type, intermediate_data_type, compute_data_type, handle):
-        self._stages_left = list(_STAGES)
+        self._stages_left, self._handle = list(_STAGES), handle
 
     def __getattr__(self, name):
         if name not in _STAGES:
             raise AttributeError(name)
         assert name == self._stages_left.pop(0)
+        assert _streams[self._handle] == sys.modules["cupy"].cuda.get_current_stream().ptr, "built on another stream"
         return lambda *_: None
 
     def tensor(self, dim, stride, data_type, *, uid):
@@ -91,10 +98,14 @@ class pygraph:
             for tensors in (self._inputs, self._outputs)
         )
 
+        plan = weakref.ref(self)  # a CUDA graph does not keep it, nor its kernels
+        uploads = len(outputs) == 3 and inputs[1].shape[2] % 128 and backend_version() <= 91500
+        assert not (uploads and card.recorded is not None), "a graph would read host memory that has been freed"
+
         @np.errstate(all="ignore")
         def run():
             card.launched["cudnn"] += 1
-            for output, values in zip(outputs, self._function(*(x.astype(np.float64) for x in inputs)), strict=True):
+            for output, values in zip(outputs, plan()._function(*(x.astype(np.float64) for x in inputs)), strict=True):
                 output[...] = values
 
         card.enqueue(run, _streams[handle])

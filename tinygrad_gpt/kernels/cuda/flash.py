@@ -1,11 +1,12 @@
 """cuDNN's flash attention, which never writes the scores to memory: its graphs, and how to run them."""
 
+import contextlib
 import functools
 import importlib
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cupy
@@ -16,6 +17,7 @@ from tinygrad_gpt.backend.gpu import INSTALL, lasting
 from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.kernels.cuda.launch import BFLOAT16, FLOAT32
 from tinygrad_gpt.kernels.loading import Declined
+from tinygrad_gpt.kernels.state import this_thread
 
 Q, K, V, OUT, STATS, GRAD_OUT, GRAD_Q, GRAD_K, GRAD_V, SEED, OFFSET = range(1, 12)  # how the graphs know their tensors
 SLOWER = "so attention runs as its formula: the same results, more slowly and in more memory"
@@ -96,6 +98,11 @@ def library() -> tuple[Any, int] | None:
         return None
 
 
+def keys_multiple() -> int:
+    """Up to cuDNN 9.15.0, other lengths upload from memory that is freed at once, and a CUDA graph reads it later."""
+    return 128 if (loaded := library()) and loaded[0].backend_version() <= 91500 else 1
+
+
 class Plan:
     """With dropout, both passes take the same `seed`: an int64 on the GPU, from which cuDNN makes a mask of its own."""
 
@@ -104,20 +111,28 @@ class Plan:
     def __init__(self, cudnn: Any, handle: int, problem: Problem) -> None:
         self.cudnn, self.handle, self.problem = cudnn, handle, problem
         self.graphs = describe(cudnn, problem, handle=handle)
-        for graph in self.graphs:
-            graph.validate()
-            graph.build_operation_graph()
-            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-            graph.check_support()
-            graph.build_plans()
+        with self._on_this_stream():  # the handle's last one may have gone with its CUDA graph
+            for graph in self.graphs:
+                graph.validate()
+                graph.build_operation_graph()
+                graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+                graph.check_support()
+                graph.build_plans()
+
+    @contextlib.contextmanager
+    def _on_this_stream(self) -> Iterator[None]:
+        with self._lock:
+            self.cudnn.set_stream(self.handle, cupy.cuda.get_current_stream().ptr)
+            yield
 
     def _execute(self, graph: Any, arrays: Sequence[Array], seed: Array | None) -> None:
         workspace = cupy.empty(max(1, graph.get_workspace_size()), "uint8")
         tensors = dict(enumerate(arrays, Q))
         if self.problem.dropout:
             tensors[SEED], tensors[OFFSET] = seed, _zero()
-        with self._lock:
-            self.cudnn.set_stream(self.handle, cupy.cuda.get_current_stream().ptr)
+        if recording := this_thread.recording:  # its kernels go with this plan, which `plan_for` may forget
+            recording.graph.kept.append(self)
+        with self._on_this_stream():
             graph.execute({uid: x.data.ptr for uid, x in tensors.items()}, workspace.data.ptr, handle=self.handle)
 
     def forward(self, q: Array, k: Array, v: Array, seed: Array | None = None) -> tuple[Array, Array]:

@@ -52,11 +52,11 @@ def _plan(q: Array, k: Array, v: Array, *others: Any, is_causal: bool, scale: fl
         return Declined(reason)
     if not (mask is bias is documents is window is None):
         return Declined("it has a mask, a window or a bias, which is not passed to cuDNN")
-    if queries != keys if is_causal else queries == 1:
+    if queries != keys if is_causal else queries == 1 or keys % flash.keys_multiple():
         return Declined(f"cuDNN is not asked for {queries} queries on {keys} keys")
     if p and (p == 1 or not dropout_is_sound()):
         return Declined("cuDNN's dropout cannot be used")
-    time = queries + -queries % TIME_MULTIPLE if is_causal else 0
+    time = queries + -queries % max(TIME_MULTIPLE, flash.keys_multiple()) if is_causal else 0
     packed = are_packed(q, k, v) and time in (0, queries) and not any(x.data.ptr % PACK_BYTES for x in (q, k, v))
     sizes = batch, time or queries, time or keys, heads, key_heads, size
     return flash.plan_for(flash.Problem(*sizes, packed, bool(is_causal), float(scale), float(p)))
@@ -64,15 +64,15 @@ def _plan(q: Array, k: Array, v: Array, *others: Any, is_causal: bool, scale: fl
 
 def _prepared(x: Array, plan: flash.Plan) -> Array:
     """(batch, heads, time, size) -> dense (batch, time, heads, size)"""
-    return dense(extended(x.swapaxes(1, 2), 1, TIME_MULTIPLE if plan.problem.is_causal else 1))
+    return dense(extended(x.swapaxes(1, 2), 1, plan.problem.keys if plan.problem.is_causal else 1))
 
 
 def _examples(numbers: Numbers) -> Iterator[Example]:
     options = {"scale": 0.1, "p": 0.0, "window": None}
-    for is_causal, queries, keys in ((True, TIME_MULTIPLE - 3, TIME_MULTIPLE - 3), (False, 9, 70)):
+    for is_causal, queries, keys in ((True, TIME_MULTIPLE - 3, TIME_MULTIPLE - 3), (False, 9, max(70, flash.keys_multiple()))):
         qkv = (numbers(2, heads, time, 64) for heads, time in ((4, queries), (2, keys), (2, keys)))
         yield (*qkv, *[None] * 5), {"is_causal": is_causal, **options}
-    yield (*_thirds(numbers(2, TIME_MULTIPLE, 3, 2, 64)), *[None] * 5), {"is_causal": True, **options}
+    yield (*_thirds(numbers(2, 128, 3, 2, 64)), *[None] * 5), {"is_causal": True, **options}
 
 
 def _thirds(packed: Array) -> list[Array]:
