@@ -38,6 +38,7 @@ MODULES = {
     "orthogonalize": ("muon",),
     "update_weights": ("updates",),
     "sample_next": ("sampling",),
+    "standardized": (),  # so that its shortcut is tied to it
     **{name: (name,) for name in ("rotary", "scan")},
 }
 # On the CPU, smaller inputs are left to numpy, so that a few lines of arithmetic never wait for a compiler.
@@ -46,6 +47,7 @@ SHORTCUTS = {
     "call_captured": "capture.calls",
     "decode": "decoding",
     "next_token_loss": "head",
+    "standardized": "cuda.reductions",
     "bfloat16_is_faster": "cpu",
 }
 ON_SYMBOLS = ("arithmetic", "functions", "reductions")  # the modules whose primitives kernels are generated from
