@@ -21,7 +21,7 @@ from tests.op_table import (
     check_retained_graph,
     value_and_gradients,
 )
-from tinygrad_gpt import Tensor, fused, profile, reference
+from tinygrad_gpt import Tensor, fused, grad, profile, reference
 from tinygrad_gpt.backend import as_dtype, is_float, tf32
 from tinygrad_gpt.kernels import cuda
 from tinygrad_gpt.kernels.dispatch import MODULES
@@ -181,6 +181,69 @@ def test_values_far_from_zero_give_what_float64_gives(function, x):
         results.append((y.numpy(), leaf.grad.numpy()))
     for actual, wanted in zip(*results, strict=True):
         assert_close(actual, wanted, 1e-5)
+
+
+ROWS = {
+    "normal": np.random.default_rng(0).standard_normal(96),
+    "far from zero": [30000, 30001, 30002],
+    "one place apart": [1e6] * 95 + [1e6 + 1 / 16],
+    "the same": [1e30] * 3,
+    "zeros": [0] * 3,
+    "huge": [3e38, -1e38, 3e38],
+    "one huge": [-200, 200, 1e30],
+    "tiny": [1e-30, -3e-30, 4e-30],
+}
+NORMS = {
+    "layer": lambda x: F.layer_norm(x, x.shape[-1]),
+    "rms": lambda x: F.rms_norm(x, x.shape[-1]),
+    "layer, with a tiny eps": lambda x: F.layer_norm(x, x.shape[-1], eps=1e-30),
+}
+
+
+@pytest.mark.parametrize("copies", [1, 32], ids=["by CuPy", "generated"])
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("row", ROWS)
+def test_a_norm_in_float32_is_within_a_few_places_of_float64(row, norm, copies):
+    results = []
+    for device, dtype in (("cuda", "float32"), ("cpu", "float64")):
+        leaf = Tensor(np.tile(np.array(ROWS[row], np.float32), (1, copies)), True, dtype=dtype, device=device)
+        y = NORMS[norm](leaf)
+        y.backward(np.cos(np.arange(y.size)).reshape(y.shape).astype(np.float32))
+        results.append((y.numpy(), leaf.grad.numpy()))
+    for actual, wanted in zip(*results, strict=True):  # a GPU may take what is below 1e-37 for zero
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=2e-6 * abs(wanted).max() + 1e-37)
+
+
+@pytest.mark.parametrize(
+    "row", [[0.1] * 7, [1e8, 1, -1e8, 1e-3], [3e38, 3e38, 1e-3], [1, np.inf, 2], [np.inf, -np.inf], [np.nan, 1]]
+)
+def test_a_generated_sum_is_within_a_few_places_of_one_in_float64(row):
+    x = np.tile(np.array(row, np.float32), (2, 1001))
+    with np.errstate(all="ignore"):
+        expected = x.mean(-1, np.float64, keepdims=True).astype(np.float32)
+    mean = fused(lambda x: x.mean(-1, keepdims=True))(Tensor(x, device="cuda"))
+    np.testing.assert_allclose(mean.numpy(), expected, rtol=3e-7)
+
+
+@pytest.mark.parametrize("function", [*NORMS.values(), F.softmax, F.log_softmax])
+def test_no_float64_is_used_for_each_element(function):
+    x = Tensor(np.ones((4, 64), np.float32), True, device="cuda")
+    with profile() as ran:
+        function(x).backward(x.detach())
+    loops = re.findall(r"^for \(int i = 0.*?^}", "\n".join(row.source for row in ran.rows), re.MULTILINE | re.DOTALL)
+    assert len(loops) >= 4
+    for loop in loops:  # the compiler drops a value that nothing reads
+        assert not [name for name in re.findall(r"double (v\d+)", loop) if len(re.findall(rf"\b{name}\b", loop)) > 1]
+
+
+def test_a_norm_has_a_second_derivative_and_follows_a_patch(monkeypatch):
+    def curvature(device):
+        x = Tensor(np.cos(np.arange(128, dtype=np.float32)).reshape(2, 64), device=device)
+        return grad(lambda x: grad(lambda x: (F.layer_norm(x, 64) ** 3).sum())(x).square().sum())(x).numpy()
+
+    assert_close(curvature("cuda"), curvature("cpu"), 1e-4)
+    monkeypatch.setattr(F.norms, "float_dtype", lambda x: np.float64)
+    assert F.rms_norm(Tensor(np.ones((2, 64), np.float32), device="cuda"), 64).dtype == np.float64
 
 
 def test_all_targets_ignored_gives_zeros():

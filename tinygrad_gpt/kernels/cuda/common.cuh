@@ -64,6 +64,23 @@ struct Sum { template <class T> __device__ T operator()(T a, T b) const { return
 struct Max { template <class T> __device__ T operator()(T a, T b) const { return a > b ? a : b; } };
 struct MaxOrNaN { template <class T> __device__ T operator()(T a, T b) const { return a > b || a != a ? a : b; } };
 
+// A sum of floats that is nearly as good as one in double, which most cards add 32 or 64 times as slowly. What each addition
+// rounds away is found exactly (Knuth's two-sum) and kept apart. Only what might overflow goes to a double.
+struct FloatSum {
+  float rounded = 0, lost = 0;
+  double large = 0;
+
+  __device__ void add(float x) {
+    if (fabsf(x) < 1e30f) {
+      float sum = rounded + x, taken = sum - rounded;
+      lost += (rounded - (sum - taken)) + (x - taken);
+      rounded = sum;
+    } else large += x;
+  }
+
+  __device__ double total() const { return large + rounded + lost; }
+};
+
 // Every thread gets the result, over its group of `lanes` neighbours. The whole warp must call it.
 template <class T, class Combine> __device__ T warp_reduce(T value, Combine combine, int lanes = 32) {
   for (int distance = lanes / 2; distance; distance /= 2)

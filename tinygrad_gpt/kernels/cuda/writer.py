@@ -43,7 +43,7 @@ def is_sound() -> bool:
     """On a card that we never saw, a norm with an activation must agree with numpy before any other kernel is made."""
 
     def formula(x: Any, gain: Any) -> Any:
-        return np.tanh(x - x.max(-1, keepdims=True) / 4) * gain / np.exp(x).sum(-1, keepdims=True)
+        return np.tanh(x - x.max(-1, keepdims=True) / 4) * gain / np.exp(x).sum(-1, np.float64, keepdims=True)
 
     try:
         with working():
@@ -109,10 +109,16 @@ def code(schedule: Schedule, kinds: str, first_size: int, pack: int) -> str:
     def is_packed(x: Instruction) -> bool:
         return x.op in ("load", "store") and len(x.operands) == 3 + (x.op == "store")
 
+    def narrow(x: Instruction) -> str | None:
+        """Of a sum in float64: the float32 variable that it adds up, if it is one."""
+        term = instructions[x.operands[0]]
+        is_widened = (x.op, x.dtype, term.op) == ("sum", np.float64, "cast")
+        return f"v{term.operands[0]}" if is_widened and instructions[term.operands[0]].dtype == FLOAT32 else None
+
     def statement(at: int) -> str:
         x, values = instructions[at], [f"v{operand}" for operand in instructions[at].operands]
         if x.op in REDUCTIONS:
-            return f"v{at} = {COMBINE[x.op]}(v{at}, {values[0]});"
+            return f"s{at}.add({narrow(x)});" if narrow(x) else f"s{at} = {COMBINE[x.op]}(s{at}, {values[0]});"
         if x.op == "argument" and kinds[x.detail] == "d":
             return f"const double v{at} = in{x.detail} ? *in{x.detail} : a{x.detail};"
         if x.op not in ("load", "store"):
@@ -134,14 +140,17 @@ def code(schedule: Schedule, kinds: str, first_size: int, pack: int) -> str:
         reductions = [(at, instructions[at]) for at in loop if instructions[at].op in REDUCTIONS]
         packs = [(at, x, f"Stored<{_type(x.dtype)}, {pack}>") for at in loop if is_packed(x := instructions[at])]
         in_memory = {at: f"*({kind}*)({pointer(x)} + at)" for at, x, kind in packs}
-        lines += [f"{_type(x.dtype)} v{at} = {NEUTRAL[x.op]};" for at, x in reductions]
+        for at, x in reductions:
+            lines.append(f"FloatSum s{at};" if narrow(x) else f"{_type(x.dtype)} s{at} = {NEUTRAL[x.op]};")
         if loop:
             start, end = f"at = lane() * {pack}", f"end = (int)least({width}, {total} - row * {width})"
             lines.append(f"for (int {start}, {end}; at < end; at += 32 * {pack}) {{")
             lines += [f"{kind} p{at}{f' = {in_memory[at]}' if x.op == 'load' else ''};" for at, x, kind in packs]
             lines += ["#pragma unroll", f"for (int i = 0; i < {pack}; i++) {{", *map(statement, loop), "}"]
             lines += [*(f"{in_memory[at]} = p{at};" for at, x, _ in packs if x.op == "store"), "}"]
-        lines += [f"v{at} = warp_reduce(v{at}, {COMBINE[x.op]});" for at, x in reductions]
+        for at, x in reductions:
+            own = f"s{at}.total()" if narrow(x) else f"s{at}"
+            lines.append(f"const {_type(x.dtype)} v{at} = warp_reduce({own}, {COMBINE[x.op]});")
     return "\n".join([*lines, "}", "}", ""])
 
 

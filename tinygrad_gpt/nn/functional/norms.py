@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tinygrad_gpt.tensor import Tensor, fused
+from tinygrad_gpt.tensor.operation import shortcut
 from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
 from tinygrad_gpt.tensor.spellings import as_shape
 
@@ -25,20 +26,22 @@ def rms_norm(x: Tensor, normalized_shape: Shape, weight: Tensor | None = None, e
 
 @fused
 def layer_normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float) -> Tensor:
-    wide = x.to("float64")  # large float32 values would cancel
-    y = _unit_scale(wide - wide.mean(-1, keepdims=True), eps).to(float_dtype(x))
+    y: Tensor = standardized(x, eps=eps, centred=True)
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
 
 
 @fused
 def rms_normalize(x: Tensor, weight: Tensor | None, *, eps: float) -> Tensor:
-    y = _unit_scale(x.to("float64"), eps).to(float_dtype(x))  # the squares of large float32 values overflow
+    y: Tensor = standardized(x, eps=eps, centred=False)
     return y if weight is None else y * weight
 
 
-def _unit_scale(x: Tensor, eps: float) -> Tensor:
-    return x * ((x * x).mean(-1, keepdims=True) + eps) ** -0.5
+@shortcut
+def standardized(x: Tensor, *, eps: float, centred: bool) -> Tensor:
+    y = x.to("float64")  # large float32 values would cancel, and their squares overflow
+    y = y - y.mean(-1, keepdims=True) if centred else y
+    return (y * ((y * y).mean(-1, keepdims=True) + eps) ** -0.5).to(float_dtype(x))
 
 
 def _over_last_axes(norm: fused, x: Tensor, normalized_shape: Shape, *affine: Tensor | None, eps: float) -> Tensor:
