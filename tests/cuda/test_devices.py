@@ -140,6 +140,25 @@ def test_a_generator_that_gives_wrong_values_is_not_used(cupy, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_optimizers_kernel_that_gives_wrong_values_is_not_used(cupy, monkeypatch, dtype):
+    from tinygrad_gpt.kernels import updates
+    from tinygrad_gpt.kernels.cuda import writer
+
+    def after_a_step(device):
+        weight = nn.Parameter(np.arange(64), dtype=dtype, device=device)
+        weight.grad = np.cos(np.arange(64))
+        optim.AdamW([weight], lr=2).step()
+        return weight.numpy()
+
+    assert updates.writer_for("cuda")
+    monkeypatch.setattr(updates, "_program", updates._program.__wrapped__)
+    monkeypatch.setattr(writer, "_compiled", writer._compiled.__wrapped__)
+    monkeypatch.setitem(writer.NAMES, "power", "Max()")  # only the optimizers' formulas have one in float64
+    with checked_anew(updates.update_weights_kernel), pytest.warns(KernelWarning, match="update_weights.*is off by"):
+        assert_close(after_a_step("cuda"), after_a_step("cpu"), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_without_cublaslt_cupy_multiplies(cupy, monkeypatch, dtype):
     from tinygrad_gpt.kernels.cuda import gemm
 

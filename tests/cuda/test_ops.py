@@ -153,7 +153,9 @@ def test_every_definition_keeps_bfloat16(row, device, data):
 
 def test_every_kernel_is_checked_on_first_use_and_every_cu_kernel_is_launched():
     names = [module.name for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
-    modules = list(map(importlib.import_module, names))
+    modules = list(
+        map(importlib.import_module, [*names, "tinygrad_gpt.kernels.updates", "tinygrad_gpt.optim.elementwise"])
+    )
     ops = {x.name: x for module in modules for x in vars(module).values() if isinstance(x, op)}
     assert {name for name, op in ops.items() if op.kernels["cuda"]} >= KERNEL_NAMES
     assert {kernel.run for op in ops.values() for kernel in op.kernels["cuda"]} == set(cuda.ops.first_use.CHECKS)

@@ -2,18 +2,22 @@
 
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tinygrad_gpt.backend import Array, device_of
 from tinygrad_gpt.backend.profiling import watched
+from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
 from tinygrad_gpt.kernels.generator.arrays import can_generate, is_plain
 from tinygrad_gpt.kernels.generator.program import Program, array_symbol, writer_for
 from tinygrad_gpt.kernels.generator.symbols import BOOL, FLOAT64, as_symbol, where
 from tinygrad_gpt.kernels.loading import Declined
 from tinygrad_gpt.kernels.state import in_one_go
 from tinygrad_gpt.optim import elementwise
+from tinygrad_gpt.optim.adam import adam_update
+from tinygrad_gpt.optim.sgd import sgd_update
 from tinygrad_gpt.tensor.operation import is_ours
 
 Row = tuple[Array | None, ...]  # a weight, its master, its gradient and its state
@@ -53,8 +57,20 @@ def _accepts(rows: list[Row], values: Array, skip: Array | None, *, formula: Any
     return fits and all([_program_for(row, skip is not None, formula, **options) for row in samples])
 
 
+def _examples(numbers: Numbers) -> Iterator[Example]:
+    """A step of each formula, and one that is skipped. The rate is large, so that a wrong step shows in bfloat16."""
+    for skip in (None, np.array(False), np.array(True)):
+        weight, (mean, square) = numbers(5, 44), numbers(2, 5, 44).astype(np.float32)
+        row = weight, weight.astype(np.float32) if weight.itemsize == 2 else None, numbers(5, 44), mean.copy()
+        adam = {"formula": adam_update, "names": ("lr", "weight_decay", "beta1", "beta2", "eps")}
+        sgd = {"formula": sgd_update, "names": ("lr", "weight_decay", "momentum", "dampening")}
+        values = np.array([0.9, 0.3, 0.8, 0.6, 0.5])
+        yield ([(*row, abs(square), np.array(3))], values, skip), adam | {"flags": (("decoupled", True),)}
+        yield ([row], values[:4].copy(), skip), sgd | {"flags": (("nesterov", True),)}
+
+
 @elementwise.update_weights.kernel("cpu", accepts=_accepts)
-@elementwise.update_weights.kernel("cuda", accepts=_accepts)
+@checked_kernel(elementwise.update_weights, _accepts, examples=_examples)
 def update_weights_kernel(rows: list[Row], values: Array, skip: Array | None, **options: Any) -> None:
     def launch() -> None:
         shared = skip, *[values[index, ...] for index in range(len(values))]

@@ -69,7 +69,10 @@ def _prepared(x: Array, plan: flash.Plan) -> Array:
 
 def _examples(numbers: Numbers) -> Iterator[Example]:
     options = {"scale": 0.1, "p": 0.0, "window": None}
-    for is_causal, queries, keys in ((True, TIME_MULTIPLE - 3, TIME_MULTIPLE - 3), (False, 9, max(70, flash.keys_multiple()))):
+    for is_causal, queries, keys in (
+        (True, TIME_MULTIPLE - 3, TIME_MULTIPLE - 3),
+        (False, 9, max(70, flash.keys_multiple())),
+    ):
         qkv = (numbers(2, heads, time, 64) for heads, time in ((4, queries), (2, keys), (2, keys)))
         yield (*qkv, *[None] * 5), {"is_causal": is_causal, **options}
     yield (*_thirds(numbers(2, 128, 3, 2, 64)), *[None] * 5), {"is_causal": True, **options}
