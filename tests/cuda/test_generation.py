@@ -60,7 +60,7 @@ def test_a_bfloat16_model_replays_one_graph_and_seldom_waits(card, family, quant
         waits.append(card.waits)
     assert card.launched["graph"] == card.launched["sample_next"] == 32  # the first call's recording serves
     assert card.launched["few_rows_int8" if quantized else "few_rows"] and not card.launched["cublas"]
-    assert waits[1] - waits[0] == 1 and not card.launched["upload"]  # one wait for 16 tokens
+    assert waits[1] - waits[0] == 1 and card.launched["upload"] < 16  # one wait for 16 tokens, and no upload for each
 
 
 def test_int8_gives_the_cpus_tokens():

@@ -32,7 +32,6 @@ _cuda = _module(
     Device=lambda: SimpleNamespace(id=0, compute_capability="90"),
     Stream=device.Stream,
     MemoryPool=device.MemoryPool,
-    alloc_pinned_memory=bytearray,
     using_allocator=device.using_allocator,
     get_allocator=lambda: None,
     set_allocator=lambda allocator: None,

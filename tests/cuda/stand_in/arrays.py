@@ -53,13 +53,6 @@ class ndarray:
         card.wait()
         return self._values.copy()
 
-    def set(self, values, stream):
-        card.refuse_in_capture("H2D transfers")
-        if (values.shape, values.dtype) != (self.shape, self.dtype):
-            raise ValueError("set needs an array of the same shape and dtype")
-        card.launched["upload"] += 1
-        self._values[...] = values
-
     def item(self):
         return self.get().item()
 
@@ -231,6 +224,7 @@ def array(values, dtype=None, order="K"):
         return values.astype(values.dtype if dtype is None else dtype, order)
     if np.ndim(values):
         card.refuse_in_capture("H2D transfers")
+        card.launched["upload"] += 1
     on_host = np.array(values, dtype, order="F" if order == "K" and np.asarray(values).flags.fnc else "C")
     return _new(lambda: on_host, keep_order=True)
 

@@ -5,7 +5,6 @@ import math
 import mmap
 from collections import Counter
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -70,9 +69,6 @@ class Stream:
 
     def synchronize(self):
         card.wait()
-
-    def record(self):
-        return SimpleNamespace(done=True)
 
     def begin_capture(self):
         if not self.ptr or self is not card.streams[-1]:

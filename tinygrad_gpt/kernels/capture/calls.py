@@ -258,8 +258,7 @@ class Call:
         elif (recording := self._record(end, alive, varying)) is None:
             return False
         self.recordings_run.append(recording)
-        handed_over = recording.graph.handed_over if recording.graph else {}
-        self.counterparts |= {id(x): [x, handed_over.get(id(x))] for x in recording.owners}
+        self.counterparts |= {id(x): [x, None] for x in recording.owners}
         self.counterparts |= {id(owner(x)): [x, segment.values[at]] for at, x in recording.staged.items()}
         for position, x in alive.items():
             x.value = recording.results[position]

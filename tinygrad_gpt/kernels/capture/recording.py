@@ -57,8 +57,6 @@ class Recording:
             given = {id(owner(x)) for x in (*self.resident.values(), *self.staged.values())}
             owners = {id(owner(x)): owner(x) for x in self.results.values() if is_array(x)}
             self.owners = [x for key, x in owners.items() if key not in given]
-            if self.graph:
-                self.graph.hand_over(self.owners)
         self._end_launches()
         if self.graph:
             self.steps.append(self.graph.launch)

@@ -1,20 +1,16 @@
 """CUDA graphs: write down the launches that some code makes, then repeat them all with one call."""
 
 import gc
-import importlib
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 
-from tinygrad_gpt.backend import Array, device_of
+from tinygrad_gpt.backend import Array
 from tinygrad_gpt.backend.gpu import free_dropped_graphs, free_unused_memory, graph_pools, lasting, open_gpu
 
 ALIGNMENT = 256  # bytes, which suits every kernel and cuBLASLt
-SMALL_RESULT = 16  # bytes
 
 
 class Graphs:
@@ -41,7 +37,7 @@ class Graph:
     """Within its `with` block nothing runs. The code there must have run before, so that its kernels are checked.
 
     That code may neither read from the GPU nor upload to it; CuPy raises if it does. What it needs from the host is an
-    input: all of a graph's inputs lie side by side, and go to the GPU in one copy.
+    input: all of a graph's inputs lie side by side, and go to the GPU together.
     """
 
     def __init__(self, graphs: Graphs, room: int) -> None:
@@ -51,8 +47,6 @@ class Graph:
         self.inputs: list[tuple[Array, Array]] = []  # each one's place on the host, and where it comes from
         self._used = 0
         self.kept: list[Any] = []  # what its launches need besides memory
-        self._results: list[Array] = []
-        self.handed_over: dict[int, Array] = {}  # where the last launch wrote each small result, by its id
 
     def __enter__(self) -> None:
         free_unused_memory()  # what the work took when it ran before; CUDA allows this only outside a graph
@@ -66,9 +60,8 @@ class Graph:
             self._stack = stack.pop_all()
 
     def __exit__(self, failure: object, *_: object) -> None:
-        with self._stack, suppress(RuntimeError) if failure else suppress():  # the first error has the cause
+        with self._stack, suppress(RuntimeError if failure else ()):  # the first error has the cause
             self._graph = self.graphs.stream.end_capture()
-        self._send = _sender(self.graphs.cupy, self._on_gpu[: self._used], self._on_host[: self._used])
 
     def upload(self, array: Array) -> Array:
         """An array on the GPU, which each launch fills from this one."""
@@ -78,36 +71,10 @@ class Graph:
         self._used += array.nbytes + -array.nbytes % ALIGNMENT
         return on_gpu
 
-    def hand_over(self, results: Sequence[Array]) -> None:
-        """The graph itself copies the small ones, such as a loss, to new arrays. A copy after it would be a launch."""
-        self._results = [x for x in results if device_of(x) != "cpu" and 0 < x.nbytes <= SMALL_RESULT and x.ndim < 2]
-        self._addresses = np.zeros(len(self._results), np.int64)
-        on_gpu = self.upload(self._addresses) if self._results else ()
-        for index, result in enumerate(self._results):
-            importlib.import_module(f"{__package__}.results").copy_to_address(result, on_gpu[index:])
-
     def launch(self) -> None:
-        """The host waits neither for the inputs nor for the graph."""
-        self.handed_over = {id(x): self.graphs.cupy.empty(x.shape, x.dtype) for x in self._results}
-        if self._results:
-            self._addresses[:] = [x.data.ptr for x in self.handed_over.values()]
+        """The host waits neither for the graph nor for the inputs, which CuPy sends through pinned memory."""
         for place, array in self.inputs:
             place[...] = array
         if self.inputs:
-            self._send()
+            self._on_gpu[: self._used] = self.graphs.cupy.asarray(self._on_host[: self._used])
         self._graph.launch()
-
-
-def _sender(cupy: Any, on_gpu: Any, on_host: Any) -> Callable[[], None]:
-    """A copy from ordinary memory may wait for all earlier work. One from pinned memory does not, but reads it late."""
-    in_flight: deque[tuple[Any, Any]] = deque()
-
-    def send() -> None:
-        while in_flight and in_flight[0][0].done:
-            in_flight.popleft()  # back to CuPy's pool of pinned memory
-        pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(on_host.size), np.uint8, on_host.size)
-        pinned[...], stream = on_host, cupy.cuda.get_current_stream()
-        on_gpu.set(pinned, stream)
-        in_flight.append((stream.record(), pinned))
-
-    return send if on_host.size else lambda: None
