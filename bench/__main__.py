@@ -5,7 +5,7 @@ import itertools
 import sys
 from pathlib import Path
 
-from bench.harness import chart, report
+from bench.harness import card, chart, report
 from bench.harness.cases import FLOOR, FOUR_BITS, PYTORCH, SUITES, Case
 from bench.harness.runner import SIDES, Timing, measure
 from tinygrad_gpt.backend import DeviceError, choose_device
@@ -29,7 +29,7 @@ def _work(case: Case) -> object:
 
 def _measure_on(device: str, chosen: dict[str, list[Case]], sides: list[str], rounds: int) -> list[Timing]:
     sides = ["ours", *(side for side in sides if device == "cpu" or side not in CPU_ONLY)]
-    every = chosen["training"] + (chosen["gpu"] if device == "cuda" else []) + chosen["generation"]
+    every = chosen["training"] + (card.fitted(chosen["gpu"]) if device == "cuda" else []) + chosen["generation"]
     every = [case for case in every if device == "cpu" or case.precision != "bfloat16"]
     timings: list[Timing] = []
     for cases in (list(group) for _, group in itertools.groupby(every, _work)):

@@ -14,8 +14,10 @@ from unittest import mock
 
 import numpy as np
 
+from bench.harness.card import fastest_dtype, total_bytes
 from tinygrad_gpt import KernelWarning, Tensor, backend, capture, manual_seed, no_grad, optim, reference
-from tinygrad_gpt.kernels import cuda
+from tinygrad_gpt.kernels import cuda, updates
+from tinygrad_gpt.kernels.cuda.ops.attention import dropout_is_sound
 from tinygrad_gpt.kernels.cuda.ops.first_use import CHECKS
 from tinygrad_gpt.kernels.generator.program import writer_for
 from tinygrad_gpt.models import GPT2, Llama
@@ -40,6 +42,15 @@ MANY_ROWS = 43_008  # times 50,304 logits is past 2^31
 MINI_STEPS = 200
 
 
+class NotApplicable(Exception):
+    """This card cannot do it."""
+
+
+def _needs(dtype: str) -> None:
+    if dtype == "bfloat16" and not backend.supports_bfloat16("cuda"):
+        raise NotApplicable("bfloat16 needs a card from Ampere on")
+
+
 def _require(holds: object, finding: str) -> str:
     if not holds:
         raise AssertionError(finding)
@@ -49,7 +60,8 @@ def _require(holds: object, finding: str) -> str:
 def _built(family: str, **changes: Any) -> Any:
     """With weights that bfloat16 holds exactly, so that every dtype starts from the same model."""
     manual_seed(0)
-    return MODELS[family](**changes).to("bfloat16").to("float32")
+    with reference():  # the CPU's kernels are not on trial, and may lack their compiler
+        return MODELS[family](**changes).to("bfloat16").to("float32")
 
 
 def _batch(model: Any) -> tuple[Any, Any]:
@@ -57,19 +69,21 @@ def _batch(model: Any) -> tuple[Any, Any]:
     return ids[:, :-1], ids[:, 1:]
 
 
+def _passes(dtype: str, check: Callable[..., Any], *arguments: Any) -> str:
+    _needs(dtype)
+    return _require(check(*arguments), "")
+
+
 def kernels() -> Checks:
-    """The first-use check of every hand-written kernel, and that of the generator."""
-    for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}."):
-        importlib.import_module(module.name)
-    yield "generated kernels", lambda: _require(writer_for("cuda"), "")
-    yield "cudnn's dropout", lambda: _require(cuda.ops.attention.dropout_is_sound(), "")  # type: ignore[attr-defined]
+    """The first-use check of every hand-written kernel, and those of the generator and of the optimizers."""
+    names = [module.name for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
+    for name in (*names, updates.__name__):
+        importlib.import_module(name)
+    yield "generated kernels", functools.partial(_passes, "float32", writer_for, "cuda")
+    yield "cudnn's dropout", functools.partial(_passes, "bfloat16", dropout_is_sound)
     for run, passes in CHECKS.items():
-        only = run.__name__.startswith(("cudnn", "note_bad_ids", "dot_products"))
-        for dtype in map(backend.as_dtype, DTYPES[only:]):
-            yield (
-                f"{run.__name__}, {dtype}",
-                functools.partial(lambda *call: _require(call[0](call[1]), ""), passes, dtype),
-            )
+        for dtype in DTYPES[run.__name__.startswith(("cudnn", "dot_products")) :]:
+            yield f"{run.__name__}, {dtype}", functools.partial(_passes, dtype, passes, backend.as_dtype(dtype))
 
 
 def unpooled() -> Checks:
@@ -93,6 +107,7 @@ def _on_the_cpu(family: str, dropout: float) -> tuple[float, dict[str, Any]]:
 
 
 def _gradients(family: str, dtype: str, dropout: float) -> str:
+    _needs(dtype)
     (loss, grads), (cpu_loss, wanted) = (
         _loss_and_gradients(family, "cuda", dtype, dropout),
         _on_the_cpu(family, dropout),
@@ -107,7 +122,7 @@ def _gradients(family: str, dtype: str, dropout: float) -> str:
 
 def _repeats(name: str) -> str:
     def run(wrap: Callable[[Any], Any]) -> list[Any]:
-        model = _built("GPT-2", dropout=0.1).to("cuda", "bfloat16")
+        model = _built("GPT-2", dropout=0.1).to("cuda", fastest_dtype())
         optimizer = OPTIMIZERS[name](model)
 
         @wrap
@@ -121,7 +136,8 @@ def _repeats(name: str) -> str:
 
         losses = [step(*_batch(model)) for _ in range(4)]
         _require(getattr(step, "replays", 2) == 2, f"it was not replayed: {getattr(step, 'obstacle', '')}")
-        return [*(loss.numpy() for loss in losses), *(state["master"].get() for state in optimizer.state.values())]
+        weights = [state["master"].get() if "master" in state else x.numpy() for x, state in optimizer.state.items()]
+        return [*(loss.numpy() for loss in losses), *weights]
 
     differing = sum(int((a != b).sum()) for a, b in zip(run(lambda step: step), run(capture), strict=True))
     return _require(not differing, f"{differing} losses and weights differ")
@@ -129,11 +145,13 @@ def _repeats(name: str) -> str:
 
 def _many_rows() -> str:
     """Copies of a few rows must give the loss of those few."""
-    model, rng = _built("GPT-2").to("cuda", "bfloat16"), np.random.default_rng(0)
+    model, rng = _built("GPT-2").to("cuda", fastest_dtype()), np.random.default_rng(0)
+    if MANY_ROWS * model.config.vocab_size * model.head.weight.itemsize > total_bytes() / 2:  # others run beside this
+        raise NotApplicable("they would take more than half of the card's memory")
     x, targets = rng.standard_normal((8, model.config.embed_dim)), rng.integers(0, model.config.vocab_size, 8)
     few, many = (
         F.linear_cross_entropy(
-            Tensor(np.tile(x, (copies, 1)), dtype="bfloat16", device="cuda"),
+            Tensor(np.tile(x, (copies, 1)), dtype=model.dtype, device="cuda"),
             model.head.weight,
             None,
             np.tile(targets, copies),
@@ -155,10 +173,12 @@ def training() -> Checks:
 @mock.patch("tinygrad_gpt.models.quantized.MAX_EXACT_ROWS", sys.maxsize)  # a long pass would round its inputs too
 def _decodes(family: str, dtype: str, int8: bool) -> str:
     """The CPU scores the GPU's tokens in one pass, so a near tie that falls the other way does no harm."""
+    _needs(dtype)
     on_gpu, on_cpu = _built(family).to("cuda", dtype), _built(family)
     if int8:
         on_gpu.quantize()
-        on_cpu.quantize()
+        with reference():
+            on_cpu.quantize()
     errors = []
     for result in on_gpu.generate([[1, 2, 3], [4]], 40, top_k=50, top_p=0.9, seed=0, stop_tokens=(), details=True):
         with reference(), no_grad():
@@ -191,20 +211,22 @@ def run(checks: Checks) -> bool:
     """A fallback counts as a failure, but the test goes on, so that it also tells whether the fallback is right."""
     all_passed = True
     for what, test in checks:
-        start, passed = time.perf_counter(), True
+        start, result = time.perf_counter(), "ok"
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", KernelWarning)
             try:
                 finding = test()
+            except NotApplicable as reason:
+                result, finding = "n/a", str(reason)
             except AssertionError as error:
-                passed, finding = False, str(error)
+                result, finding = "FAILED", str(error)
             except Exception:
-                passed, finding = False, traceback.format_exc()
+                result, finding = "FAILED", traceback.format_exc()
         fallbacks = [str(each.message) for each in caught if each.category is KernelWarning]
-        passed = passed and not fallbacks
-        line = f"{'ok' if passed else 'FAILED':<7}{what} ({time.perf_counter() - start:.1f} s) {finding}"
+        result = "FAILED" if fallbacks else result
+        line = f"{result:<7}{what} ({time.perf_counter() - start:.1f} s) {finding}"
         print(line.rstrip(), *fallbacks, sep="\n       ")
-        all_passed &= passed
+        all_passed &= result != "FAILED"
     return all_passed
 
 

@@ -1,8 +1,8 @@
 """The parts of the check. Each is a process with a time limit, so that a crash or a hang hides nothing else."""
 
-import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -10,14 +10,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
+from bench.gpu_check.packages import TIMED, missing_for
+from tinygrad_gpt.backend.host import thread_count
 
 ROOT = Path(__file__).parents[2]
+TIMINGS, SHAKESPEARE = "timings.jsonl", "shakespeare.txt"  # in the folder
 SKIPPED = 77  # the exit status of a part that lacks what it needs
 # The stages, the most valuable first, each with its seconds. The parts of one stage time nothing, and run side by
 # side. A stage also gets the time that those before it have left, so all of them together keep to the sum.
 STAGES = [
-    (("kernels", "training", "decoding"), 80),
+    (("kernels", "training", "decoding"), 240),  # most of it is compiling, when no cache has the kernels yet
     (("ours",), 70),
     (("cpu",), 45),
     (("profile",), 25),
@@ -28,7 +30,8 @@ STAGES = [
 ]
 PARTS = [name for names, _ in STAGES for name in names]
 BUDGET_SECONDS = sum(seconds for _, seconds in STAGES)
-TIMED = ("ours", "cpu", "profile", "torch.compile", "shakespeare", "transformers")
+PEERS = ("torch.compile", "transformers")
+MANY_CORES, FEW_CORES_TIMES = 8, 3  # with fewer cores, as in Colab, every limit is this many times as long
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,20 @@ class Outcome:
 
     @property
     def failed(self) -> bool:
-        return self.verdict not in ("ok", "skipped")
+        """A peer that takes too long is no fault of ours."""
+        return self.verdict not in ("ok", "skipped") and (self.name not in PEERS or self.verdict != "OUT OF TIME")
 
     def __str__(self) -> str:
         return f"{self.name}: {self.verdict} ({self.seconds:.0f} s)"
 
 
+def _skipping(reason: str) -> list[str]:
+    return [sys.executable, "-c", f"print({reason!r}); raise SystemExit({SKIPPED})"]
+
+
 def _command(name: str, folder: Path) -> list[str]:
+    if missing := missing_for(name):
+        return _skipping(f"it needs {', '.join(missing)}")
     python = [sys.executable, "-u", "-X", "faulthandler"]
     if name in TIMED:
         return [*python, "-m", "bench.gpu_check.speed", name, str(folder)]
@@ -63,16 +73,17 @@ def _command(name: str, folder: Path) -> list[str]:
     toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
     if sanitizer := shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit):
         return [sanitizer, "--tool", name, "--error-exitcode", "1", "--report-api-errors", "no", *check, "unpooled"]
-    return [sys.executable, "-c", f"print('compute-sanitizer is not installed'); raise SystemExit({SKIPPED})"]
+    return _skipping("compute-sanitizer is not installed")
 
 
 def stages(chosen: Collection[str], folder: Path) -> Iterator[tuple[list[Part], float]]:
     """The parts of each stage, and the second of the whole check by which they must end."""
+    times = 1 if thread_count() >= MANY_CORES else FEW_CORES_TIMES
     end = BUDGET_SECONDS - sum(seconds for names, seconds in STAGES if set(names) & set(chosen))
     for names, seconds in STAGES:
-        if parts := [Part(name, _command(name, folder), BUDGET_SECONDS) for name in names if name in chosen]:
+        if parts := [Part(name, _command(name, folder), times * BUDGET_SECONDS) for name in names if name in chosen]:
             end += seconds
-            yield parts, end
+            yield parts, times * end
 
 
 def run_together(parts: Sequence[Part], folder: Path, deadline: float) -> Iterator[Outcome]:
@@ -81,7 +92,7 @@ def run_together(parts: Sequence[Part], folder: Path, deadline: float) -> Iterat
     try:
         for part in parts:
             with (folder / f"{part.name}.log").open("wb") as log:
-                process = subprocess.Popen(part.command, stdout=log, stderr=log, cwd=ROOT)
+                process = subprocess.Popen(part.command, stdout=log, stderr=log, cwd=ROOT, start_new_session=True)
             running[process] = part
         while running:
             time.sleep(0.05)
@@ -101,9 +112,8 @@ def run_together(parts: Sequence[Part], folder: Path, deadline: float) -> Iterat
 def _stop(process: "subprocess.Popen[bytes]") -> None:
     """With the processes that it started, which would keep the card's memory."""
     if process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
-        process.kill()
+        if sys.platform == "win32":
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+        else:
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()

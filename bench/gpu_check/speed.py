@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import sys
 import tempfile
 import time
@@ -10,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench.gpu_check import targets
-from bench.gpu_check.parts import SKIPPED
+from bench.gpu_check.parts import SHAKESPEARE, SKIPPED
+from bench.harness import card
 from bench.harness.runner import measure
 from bench.sides import ours
 from tinygrad_gpt import backend, profile, randn
@@ -22,16 +22,13 @@ ROUNDS = 3
 
 def time_side(side: str, folder: Path) -> int:
     """Each result is saved as it comes, in case the time runs out."""
-    if side not in ("ours", "cpu") and not all(map(importlib.util.find_spec, {"torch", side.partition(".")[0]})):
-        print(f"{side} is not installed")
-        return SKIPPED
     status = 0
-    for case in (case for case in targets.CASES if side in ("ours", *case.peers)):
+    for case in (case for case in card.fitted(targets.CASES) if side in ("ours", *case.peers)):
         (timing,) = measure([(case, "ours")], "cpu", 1) if side == "cpu" else measure([(case, side)], "cuda", ROUNDS)
         targets.save(timing, folder)
         print(f"{case.name}: {timing.problem or f'{case.units / timing.seconds:,.0f} tokens/s'}")
-        if timing.problem and "OutOfMemory" not in timing.problem:  # a batch that is too large is a finding
-            status = 1 if side in ("ours", "cpu") else SKIPPED
+        if timing.problem and (side in ("ours", "cpu") or "OutOfMemory" not in timing.problem):
+            status = 1 if side in ("ours", "cpu") else SKIPPED  # the batches were chosen to fit us, and not a peer
     return status
 
 
@@ -46,7 +43,7 @@ def _milliseconds(work: Callable[[], object], repeats: int = 10) -> float:
 
 
 def _time_attention(batch: int, length: int) -> None:
-    """What determinism costs in cuDNN's backward pass."""
+    """What determinism costs in cuDNN's backward pass, in time and in memory."""
     from tinygrad_gpt.kernels.cuda.flash import Plan, Problem, plan_for
 
     q, k, v, grad, *grads = (randn(1, length, 12, 64).to("cuda", "bfloat16").data.repeat(batch, 0) for _ in range(7))
@@ -56,19 +53,27 @@ def _time_attention(batch: int, length: int) -> None:
             forward = _milliseconds(functools.partial(plan.forward, q, k, v))
             backward = _milliseconds(functools.partial(plan.backward, q, k, v, *plan.forward(q, k, v), grad, *grads))
             print(f"cuDNN attention, {deterministic=}: {forward:.2f} ms forward and {backward:.2f} ms backward")
+            print(f"  with a workspace of {plan.graphs[1].get_workspace_size() / 1e6:,.0f} MB")
 
 
 def time_ops() -> int:
     """A profile waits after each op, so its rows add up to more than a step takes."""
-    case = dataclasses.replace(targets.SMALL, captured=False)
+    if not (fitting := card.fitted([targets.SMALL])):
+        print("n/a: one row of GPT-2 Small does not fit on this card")
+        return SKIPPED
+    case = dataclasses.replace(fitting[0], captured=False)
     step = ours.prepare(case, "ours", "cuda")
     print(f"{case.name}: {_milliseconds(step, 3):.1f} ms a step. By op:")
     with profile() as ran:
         step()
     print(ran, end="\n\n")
-    _time_attention(case.batch, case.length)
+    del step  # its model and its optimizer
+    if backend.supports_bfloat16("cuda"):
+        _time_attention(case.batch, case.length)
+    else:
+        print("n/a: cuDNN's attention needs a card from Ampere on")
 
-    model = GPT2.from_preset(case.model).to("cuda", "bfloat16")
+    model = GPT2.from_preset(case.model).to("cuda", card.fastest_dtype())
     count = min(256, model.config.max_seq_len - 1)
     for rules in ({"temperature": 0}, {}, {"top_k": 50}, {"top_p": 0.95}, {"repetition_penalty": 1.2}):
         elapsed = _milliseconds(functools.partial(model.generate, [1], count, **rules), 2)
@@ -81,6 +86,9 @@ def shakespeare(text: Path) -> int:
     if not text.exists():
         print("there is no text; download Tiny Shakespeare, and name it with --shakespeare")
         return SKIPPED
+    if not backend.supports_bfloat16("cuda"):
+        print("n/a: in float32 the recipe takes longer than this check may")
+        return SKIPPED
     recipe = Recipe.load("shakespeare-gpu").replace({"train.plot": False, "train.sample_tokens": 0})
     with tempfile.TemporaryDirectory() as folder:
         metrics = train(None, text, recipe, out=f"{folder}/run", device="cuda").metrics
@@ -91,7 +99,7 @@ def shakespeare(text: Path) -> int:
 
 def main(part: str, folder: Path) -> int:
     if part == "shakespeare":
-        return shakespeare(folder / targets.SHAKESPEARE)
+        return shakespeare(folder / SHAKESPEARE)
     return time_ops() if part == "profile" else time_side(part, folder)
 
 

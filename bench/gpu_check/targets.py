@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from bench.gpu_check.parts import TIMINGS
 from bench.harness.cases import Case
 from bench.harness.report import find
 from bench.harness.runner import Timing
 
-TIMINGS, SHAKESPEARE = "timings.jsonl", "shakespeare.txt"
 TRAINING_TARGET, DECODING_TARGET, TIMES_TRANSFORMERS, MINI_TIMES_COMPILE = 470_000, 3_000, 5, 2
 SHAKESPEARE_LOSS = 1.47  # nanoGPT's
 
@@ -45,10 +45,15 @@ def _verdict(target: str, value: float | None, least: float | None, unit: str = 
     return f"{'met' if value >= least else 'MISSED':<14}{target}: {value:,.0f} against {least:,.0f} {unit}"
 
 
-def verdicts(timings: Sequence[Timing]) -> Iterator[str]:
-    training, compiled = (_best_rate(timings, side, SMALL, SMALL_64) for side in ("ours", "torch.compile"))
+def verdicts(timings: Sequence[Timing], card: str = "H100") -> Iterator[str]:
+    def on_an_h100(work: str, rate: float | None, least: float) -> str:
+        target = f"{work} reaches the target for an H100"
+        return _verdict(target, rate, least) if "H100" in card or "H200" in card else f"{'n/a':<14}{target}"
+
+    batches = [x.case for x in timings if (x.case.model, x.case.length) == (SMALL.model, SMALL.length)]  # that fitted
+    training, compiled = (_best_rate(timings, side, *batches) for side in ("ours", "torch.compile"))
     yield _verdict("training is ahead of torch.compile", training, compiled)
-    yield _verdict("training reaches the target for an H100", training, TRAINING_TARGET)
+    yield on_an_h100("training", training, TRAINING_TARGET)
     mini, compiled = (_best_rate(timings, side, MINI) for side in ("ours", "torch.compile"))
     yield _verdict(
         f"mini is {MINI_TIMES_COMPILE} times torch.compile", mini, compiled and MINI_TIMES_COMPILE * compiled
@@ -60,5 +65,5 @@ def verdicts(timings: Sequence[Timing]) -> Iterator[str]:
             f"torch.compile needs as much memory, {theirs.case.name}", theirs.peak_bytes / 1e6, our_peak, "MB"
         )
     decoding, peer = (_best_rate(timings, side, DECODE) for side in ("ours", "transformers"))
-    yield _verdict("decoding reaches the target for an H100", decoding, DECODING_TARGET)
+    yield on_an_h100("decoding", decoding, DECODING_TARGET)
     yield _verdict(f"decoding is {TIMES_TRANSFORMERS} times transformers", decoding, peer and TIMES_TRANSFORMERS * peer)

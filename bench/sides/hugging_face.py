@@ -9,7 +9,7 @@ import transformers
 from bench.harness.cases import SMOL, Case
 from bench.harness.runner import Work
 from bench.sides import decode_seconds, prompt_and_count
-from bench.sides.pytorch import peak_device_bytes
+from bench.sides.pytorch import has_bfloat16, peak_device_bytes
 from tinygrad_gpt.backend.host import thread_count
 
 __all__ = ["peak_device_bytes", "prepare"]
@@ -31,7 +31,7 @@ class _Stamps:
 def prepare(case: Case, side: str, device: str) -> Work:
     torch.set_num_threads(thread_count())
     transformers.logging.set_verbosity_error()
-    dtype = torch.bfloat16 if device == "cuda" or case.precision == "bfloat16" else torch.float32
+    dtype = torch.bfloat16 if has_bfloat16(device) or case.precision == "bfloat16" else torch.float32
     if case.model == SMOL:
         config = transformers.AutoConfig.from_pretrained(SMOL, bos_token_id=None, eos_token_id=None)
     else:

@@ -18,6 +18,11 @@ def peak_device_bytes() -> int:
     return int(torch.cuda.max_memory_allocated())
 
 
+def has_bfloat16(device: str) -> bool:
+    """Unless it is told otherwise, PyTorch also counts a T4's emulation, which would show it slower than it is."""
+    return device == "cuda" and bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+
 def _forward_and_backward(layer: Any, x: Any, upstream: Any) -> None:
     layer(x).backward(upstream)
     x.grad = None
@@ -50,7 +55,7 @@ def prepare(case: Case, side: str, device: str) -> Work:
         model = torch_models.build(config.replace(vocab_size=padded))
     parameters, seeds = list(model.to(device).parameters()), itertools.count()
     optimizer = torch.optim.AdamW(parameters, fused=True, **ADAMW)
-    in_bfloat16 = device == "cuda" and case.model not in ("custom", *FORMULAS) and torch.cuda.is_bf16_supported()
+    in_bfloat16 = has_bfloat16(device) and case.model not in ("custom", *FORMULAS)
     in_bfloat16 |= case.precision == "bfloat16"
 
     def eager_loss(ids: Any, targets: Any) -> Any:

@@ -13,7 +13,10 @@ from tests.cuda.real_libraries import ROOT
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("check", ["op_table,scalars", "steps,short_of_memory,decoding,timed_parts", "turing"])
+@pytest.mark.parametrize(
+    "check",
+    ["op_table,replays,scalars,memory_of_arrays", "steps,short_of_memory,decoding,timed_parts", "turing,on_a_t4"],
+)
 def test_on_real_cupy(check):
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("nm"):
         pytest.skip("the stub needs Linux on x86-64, with binutils")

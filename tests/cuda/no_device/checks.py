@@ -89,6 +89,46 @@ def op_table(*names):
                 run(row, dtype)
 
 
+def replays(*names):
+    """CuPy lets a graph record every op, forward and backward. A fallback is an error here."""
+    from tests.op_table import TABLE, Draw, check_replay
+
+    for row in TABLE:
+
+        @settings(max_examples=3, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+        @given(data=st.data())
+        def run(row, data):
+            check_replay(row, Draw(data), "cuda")
+
+        if not names or row.op in names:
+            with case(row):
+                run(row)
+
+
+def memory_of_arrays():
+    """What the engine assumes of CuPy: whose memory an array is on, and how to make another array there."""
+    from tinygrad_gpt.backend.memory import address, is_lent, moved, twin
+
+    with case("views move with their Tensor"):
+        x = tg.ones(4, 6, device="cuda").T.copy().T + 0
+        for view in (x[1:, ::-2], x.T, x[2, 3], x[:0], x.reshape(-1), x[:1].broadcast_to(3, 6), x.chunk(2, 1)[1]):
+            old = backend.owner(view._data)
+            assert view.version is x.version and old is backend.owner(x._data)
+            there = moved(view._data, old, new := twin(old))
+            assert backend.owner(there[...]) is new and there.strides == view._data.strides
+            assert address(there) - address(new) == address(view._data) - address(old)
+    with case("a loan lasts as long as any view of it"):
+        part = x.data[1:][0]
+        assert is_lent(x._data)
+        del part
+        assert not is_lent(x._data)
+    with case("an array that was given is the Tensor's once nobody else has it"):
+        x.data = given = x.data * 2
+        assert is_lent(x._data)
+        del given
+        assert not is_lent(x._data)
+
+
 def scalars():
     """CuPy refuses a call in which no operand is on the GPU."""
     for dtype, (name, formula) in itertools.product(
@@ -156,7 +196,7 @@ def start_afresh():
 
 
 def steps(*names):
-    """A steady step is one copy and one graph, with no wait, and its memory is what the trainer expects."""
+    """A steady step is one upload and one graph, with no wait, and its memory is what the trainer expects."""
     variants = [(name, {"model.dropout": p}) for name in RECIPES for p in (0.0, 0.1)]
     variants += [("shakespeare-gpu", {"train.recompute": True}), ("gpt2-finetune", {"model.lora": 8})]
     variants += [("gpt2-mini", {"model.preset": "llama-mini", "train.accumulate": 2})]
@@ -180,7 +220,9 @@ def check_steps(stepper, value_bytes, *name):
     need = memory.estimate(stepper.model, stepper.recipe, value_bytes, settings.recompute, "cuda")
     share = (need.total(settings.batch_size) - need.overhead) / peak
     print(*name, f"{driver.last_graph.total()} nodes, {peak / 1e6:,.0f} MB, estimated as {share:.0%}", flush=True)
-    assert (driver.launched, driver.waits) == ({"upload": 2, "graph": 2}, 0), (driver.launched, stepper.new_notes())
+    copies = {"copy": 2, "cupy_copy__float32_float32": 4}  # the inputs into the graph; the loss and the norm out of it
+    assert driver.launched == {"upload": 2, "graph": 2} | copies, (driver.launched, stepper.new_notes())
+    assert not driver.waits
     assert outcomes[0].loss.data.ptr != outcomes[1].loss.data.ptr
     assert abs(share - 1) <= 0.15
     assert bool(stepper.new_notes()) == (value_bytes == 4)  # that cuDNN does not take float32
@@ -263,6 +305,23 @@ def timed_parts():
         assert speed.time_ops() == 0
     with case("the example in the docs"):
         exec((ROOT / "docs/gpu.md").read_text(encoding="utf-8").split("```python gpu")[1].split("```")[0], {})
+
+
+def on_a_t4():
+    """gpu_check's timed parts, at their real sizes. Each side runs here, and not in a process of its own."""
+    from bench.gpu_check import speed, targets
+    from bench.harness import card
+    from bench.sides import ours
+
+    driver.capability, driver.memory = 75, 15_360 << 20
+    cases = card.fitted(targets.CASES)
+    assert [each.batch for each in cases if each.length == 1024] == [4], cases
+    with tg.nn.init.skipped():
+        for each in (each for each in cases if each.length == 1024):
+            with case(each.name):
+                ours.prepare(each, "ours", "cuda")()
+        with case("profile"):
+            assert speed.time_ops() == 0
 
 
 def turing():
