@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all test-page test-lowest test-platforms lint bench
+.PHONY: demo test test-all test-notebook test-page test-lowest test-platforms lint bench
 
 demo: $(VENV)/.has-test  ## Train a small GPT-2 and sample from it, in under two minutes
 	$(BIN)/tinygrad-gpt train --preset mini --vocab-size 4096 --minutes 1.25
@@ -11,8 +11,12 @@ demo: $(VENV)/.has-test  ## Train a small GPT-2 and sample from it, in under two
 test: $(VENV)/.has-test  ## The quick tests: no torch and no downloads
 	$(BIN)/python $(PYTEST) -m "not slow and not peers"
 
-test-all: $(VENV)/.has-browser $(VENV)/.has-peers $(VENV)/.has-cuda-checks  ## Also the slow tests, and those against torch and transformers
+test-all: $(VENV)/.has-browser $(VENV)/.has-peers $(VENV)/.has-cuda-checks test-notebook  ## Also the slow tests, and those against torch and transformers
 	$(BIN)/python $(PYTEST) $(PYTEST_ARGS)
+
+test-notebook: $(VENV)/.has-test  ## Run the notebook for Colab from top to bottom
+	$(BIN)/python -m pip install --quiet nbclient ipykernel
+	$(BIN)/jupyter execute examples/cpu_and_gpu.ipynb
 
 # On Debian: apt-get install chromium chromium-driver firefox-esr webkit2gtk-driver xvfb. Firefox also needs geckodriver
 # on PATH, which conda-forge has. A browser that is missing is skipped. The other targets default to Chromium alone.
