@@ -115,6 +115,8 @@ def _run_primitive(plan: Plan, inputs: Sequence[Any], options: dict[str, Any], d
     can_defer = bool(call) and primitive.definition is plan.definition and not primitive.waits
     if primitive is transfer and (device != "cpu" or (inputs[0].node and context().grad_enabled)):
         can_defer = False  # it, or its backward, reads from the GPU
+    if device != "cpu" and primitive.name in ("matmul", "substitute"):
+        can_defer = False  # no CUDA graph can hold CuPy's own products, which their definitions use
     return _run_op(plan, inputs, options, device, kernels, can_defer) if kernels or can_defer else NotImplemented
 
 
