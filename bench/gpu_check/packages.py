@@ -1,6 +1,7 @@
 """The check starts with only numpy and CuPy. Any other package that is missing costs some of its parts."""
 
 import importlib.util
+import sys
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ PACKAGES = {
 
 
 def is_missing(module: str) -> bool:
-    return importlib.util.find_spec(module) is None
+    return sys.modules.get(module) is None and importlib.util.find_spec(module) is None
 
 
 def missing_for(part: str) -> list[str]:

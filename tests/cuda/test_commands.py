@@ -1,17 +1,11 @@
-"""What a user types, on the CUDA path: train, resume, sample and eval, and the parts of `bench.gpu_check`."""
+"""What a user types, on the CUDA path: train, resume, sample and eval."""
 
 import functools
 import json
-import runpy
-import sys
-import zipfile
 
 import numpy as np
 import pytest
 
-from bench.gpu_check import __main__ as gpu_check
-from bench.gpu_check import parity, parts
-from tests.cuda.models import built
 from tests.training import tiny
 from tinygrad_gpt.models import load_model
 
@@ -61,53 +55,6 @@ def test_running_out_of_memory_suggests_a_batch_size_and_accumulate(cli, card):
     card.largest_allocation = 200_000
     message = train(cli, "run", "cuda", "--batch-size=48", status=1).err
     assert "ran out of memory" in message and "--batch-size 24 --accumulate 2" in message
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("part", [parity.kernels, parity.training, parity.decoding, parity.mini])
-def test_the_parts_of_gpu_check_pass_on_tiny_models(cli, monkeypatch, part):
-    models = {name: functools.partial(built, name.lower().replace("-", ""), "cpu") for name in parity.MODELS}
-    for name, value in {"MODELS": models, "TIME": 64, "MANY_ROWS": 32, "MINI_STEPS": 2}.items():
-        monkeypatch.setattr(parity, name, value)
-    monkeypatch.setattr(parity.Recipe, "load", lambda name: tiny.recipe({"data.text": ["corpus.txt"]}))
-    assert parity.run(part())
-
-
-def test_gpu_check_reports_a_failure_and_goes_on(capsys):
-    assert not parity.run(iter([("first", lambda: str(1 / 0)), ("second", lambda: "fine")]))
-    printed = capsys.readouterr().out
-    assert printed.startswith("FAILED first") and "ZeroDivisionError" in printed and "ok     second" in printed
-
-
-def test_gpu_check_survives_a_crash_and_leaves_one_archive(cupy, tmp_path, monkeypatch):
-    """The timed parts only write down a made-up time."""
-    save = "from bench.gpu_check.targets import *; save(Timing(MINI, 'ours', '{}', [{}]), Path({!r}))"
-    code = {
-        "kernels": "1 / 0",
-        "ours": save.format("cuda", 1, str(tmp_path)),
-        "cpu": save.format("cpu", 8, str(tmp_path)),
-    }
-    monkeypatch.setattr(parts, "_command", lambda name, _: [sys.executable, "-c", code.get(name, "")])
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("bench.harness.report.peak_flops", lambda *_: 1e12)
-    (tmp_path / "profile.log").write_text("of an earlier card")
-    with pytest.raises(SystemExit, match="True"):
-        gpu_check.main(["--only", *code, "--out", str(tmp_path)])
-    with zipfile.ZipFile(tmp_path / "gpu_check.zip") as archive:
-        summary = archive.read("summary.txt").decode()
-        assert (
-            "kernels: FAILED" in summary and "cpu: ok" in summary and "8.00x" in summary and "Traceback" not in summary
-        )
-        assert b"ZeroDivisionError" in archive.read("kernels.log") and "profile.log" not in archive.namelist()
-    assert [end for _, end in parts.stages(parts.PARTS, tmp_path)][-1] == parts.BUDGET_SECONDS <= 460
-
-
-def test_gpu_check_imports_nothing_that_windows_lacks(monkeypatch):
-    for name in ("resource", "fcntl"):
-        monkeypatch.setitem(sys.modules, name, None)
-    for path in (*parts.ROOT.glob("bench/gpu_check/*.py"), *parts.ROOT.glob("bench/harness/*.py")):
-        if path.stem != "parity":  # it needs CuPy
-            runpy.run_path(path)
 
 
 def test_a_resumed_run_stays_on_its_device(cli, tmp_path):

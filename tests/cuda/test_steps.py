@@ -92,6 +92,15 @@ def test_train(card, change, tmp_path, monkeypatch):
     assert counts[2:] == [(1, 0)] * 3
 
 
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_a_product_that_is_left_to_cupy_runs_between_two_graphs(card, dtype):
+    x, step = tg.ones(3, 3, dtype=dtype, device="cuda"), tg.capture(lambda x: (x + 1) @ x + 1)
+    for _ in range(3):
+        card.reset()
+        y = step(x)
+    assert (card.launched["graph"], card.waits, y.numpy().min()) == (2, 0, 7)
+
+
 def test_an_index_that_names_a_place_twice_raises_at_the_next_read():
     x = tg.ones(3, device="cuda", requires_grad=True)
     y = x * 1

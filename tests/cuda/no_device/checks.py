@@ -28,10 +28,11 @@ failures = []
 
 
 def set_up(folder):
-    """cuBLASLt, cuDNN and Thrust's sort need a card, so stand-ins take the calls, and count as one launch each."""
+    """cuBLAS, cuDNN and Thrust's sort need a card, so stand-ins take the calls, and count as one launch each."""
     os.environ["CUPY_CACHE_DIR"] = str(Path(__file__).parent / "__pycache__" / "cupy")
     install()
     import cuda.pathfinder
+    import cupy
     from cupy.cuda import compiler, thrust
 
     from tests.cuda.stand_in import card, cublaslt, cudnn
@@ -46,8 +47,16 @@ def set_up(folder):
         depth = "--Ofast-compile=max" if "KERNEL" in program.src or not program.src else "--fdevice-syntax-only"
         return compile_now(program, (*options, "--pch", f"--pch-dir={folder}", depth), log)
 
+    def cupys_product(a, b, of_nothing=cupy.ndarray.__matmul__):
+        """Of matrices. It counts as a wait, since no graph can hold it, and no step should have it."""
+        if not (a.size and b.size):
+            return of_nothing(a, b)
+        assert not driver.wait(), "calling cuBLAS during stream capture is unsupported"
+        return (a[..., None] * b[..., None, :, :]).sum(-2)
+
     compiler._NVRTCProgram.compile = compile_quickly
     thrust.sort = thrust.argsort = lambda *_: (driver.wait() or driver.launch("library")) and 1 / 0
+    cupy.ndarray.__matmul__ = cupys_product
     card.enqueue = lambda _, stream: driver.launch("library", stream) and 1 / 0
     cublas.load_library, flash.library = (
         lambda: cublaslt.library,
