@@ -74,7 +74,15 @@ def test_a_users_captured_step(card, change, dtype):
     assert losses == own_steps(change, "cuda", dtype, lambda step: step)
 
 
-@pytest.mark.parametrize("change", ["a hook that logs", "a hook that keeps"])
+class OwnModel(nn.Module):
+    def __init__(self):
+        self.layers = nn.Sequential(nn.Embedding(256, 32), Gated(32), nn.Linear(32, 256))
+
+    def loss(self, ids, targets):
+        return nn.functional.cross_entropy(self.layers(ids), targets)
+
+
+@pytest.mark.parametrize("change", ["a model", "a hook that logs", "a hook that keeps"])
 def test_train(card, change, tmp_path, monkeypatch):
     counts, take_step = [], Stepper.__call__
 
@@ -88,7 +96,8 @@ def test_train(card, change, tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text(tiny.TEXT[:2000], encoding="utf-8")
     settings = {key: value for key, value in tiny.SETTINGS.items() if key.startswith("train.")}
     recipe = tiny.Recipe().replace(settings, steps=5)
-    train(changed(change, "cpu")[0], tmp_path / "text.txt", recipe, out=tmp_path / "run", device="cuda", quiet=True)
+    model = OwnModel() if change == "a model" else changed(change, "cpu")[0]
+    train(model, tmp_path / "text.txt", recipe, out=tmp_path / "run", device="cuda", quiet=True)
     assert counts[2:] == [(1, 0)] * 3
 
 
