@@ -20,7 +20,7 @@ from tinygrad_gpt.optim.adam import adam_update
 from tinygrad_gpt.optim.sgd import sgd_update
 from tinygrad_gpt.tensor.operation import is_ours
 
-Row = tuple[Array | None, ...]  # a weight, its master, its gradient and its state
+Row = tuple[Array, ...]  # a weight, its master or None, its gradient and its state
 _layout = operator.attrgetter("shape", "dtype", "strides")
 
 
