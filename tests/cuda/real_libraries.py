@@ -57,9 +57,10 @@ def compile_all(*architectures):
 def generated_sources():
     """The library's formulas and some random ones. They run on the CPU, and each program is also written for CUDA."""
     from tests.formulas.random_formulas import check
-    from tinygrad_gpt import optim, randn
+    from tinygrad_gpt import fused, optim, randn
     from tinygrad_gpt.kernels.cpu import writer as cpu_writer
     from tinygrad_gpt.kernels.cuda import writer
+    from tinygrad_gpt.kernels.cuda.reductions import standardize
     from tinygrad_gpt.kernels.generator.program import Program
     from tinygrad_gpt.nn import functional as F
 
@@ -79,7 +80,8 @@ def generated_sources():
     for dtype in ("float32", "bfloat16"):
         x, y, gain = (randn(shape, dtype=dtype, requires_grad=True) for shape in ((9, 64), (9, 64), 64))
         results = [F.gelu(x), F.gelu(x, "tanh"), F.swiglu(x, y), F.squared_relu(x), F.softmax(x), F.dropout(x)]
-        for result in (*results, F.log_softmax(x), F.layer_norm(x, 64, gain, gain * 1), F.rms_norm(x, 64, gain)):
+        norm = fused(lambda x, gain, centred: standardize(x, eps=1e-5, centred=centred) * gain + gain)  # as on a GPU
+        for result in (*results, F.log_softmax(x), norm(x, gain, True), norm(x, gain, False)):
             result.backward(y.detach())
         x.grad = y.detach()
         for optimizer in (optim.AdamW([x]), optim.SGD([x], momentum=0.9)):
