@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class Graph:
             self._stack = stack.pop_all()
 
     def __exit__(self, failure: object, *_: object) -> None:
-        with self._stack, suppress(RuntimeError if failure else ()):  # the first error has the cause
+        with self._stack, suppress(RuntimeError) if failure else nullcontext():  # the first error has the cause
             self._graph = self.graphs.stream.end_capture()
 
     def upload(self, array: Array) -> Array:
