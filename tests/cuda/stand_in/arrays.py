@@ -16,7 +16,7 @@ UFUNCS = """add subtract multiply divide power negative absolute exp log log1p l
     rint maximum minimum isfinite isnan less less_equal greater greater_equal equal not_equal bitwise_and bitwise_or
     bitwise_xor left_shift right_shift expm1 log2 log10 exp2 tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh
     arctanh floor ceil trunc floor_divide remainder"""
-FUNCTIONS = "where concatenate split flip expand_dims broadcast_to argsort partition searchsorted"
+FUNCTIONS = "where concatenate split flip expand_dims broadcast_to argsort partition searchsorted take_along_axis"
 METHODS = """reshape transpose swapaxes squeeze ravel view take repeat sum mean max min argmax any all cumsum clip prod
     cumprod argmin"""
 BINARY_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
