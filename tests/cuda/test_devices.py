@@ -37,14 +37,16 @@ def raising(error):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("import", r'needs CuPy.*pip install "tinygrad-gpt\[cuda13\]"'),
+        ("card", "^this machine has no NVIDIA GPU, or no driver for it$"),
+        ("import", r'needs CuPy.*pip install ".\[cuda13\]"; or ".\[cuda12\]" if cupy-cuda12x is there'),
         ("driver", "no usable GPU.*InsufficientDriver.*nvidia-smi"),
-        ("compiler", r"cannot use it \(Failed to find CUDA headers\); pip install"),
+        ("compiler", r"cannot use it \(Failed to find CUDA headers\); in the checkout, pip install"),
     ],
 )
 def test_auto_says_in_one_line_why_not_and_cuda_raises(fault, message, monkeypatch):
     monkeypatch.setattr(gpu, "_opened", set())
-    monkeypatch.setitem(sys.modules, "cupy", None if fault == "import" else stand_in.cupy)
+    monkeypatch.setitem(sys.modules, "cupy", None if fault in ("card", "import") else stand_in.cupy)
+    monkeypatch.setattr("ctypes.CDLL", raising(OSError("no libcuda")) if fault == "card" else str)
     if fault == "driver":
         monkeypatch.setattr(stand_in.cupy.cuda.runtime, "getDeviceCount", raising(RuntimeError("InsufficientDriver")))
     monkeypatch.setattr(stand_in.cupy, "zeros", raising(RuntimeError("\n====\nFailed to find CUDA headers\nMore.")))
@@ -135,6 +137,25 @@ def test_a_generator_that_gives_wrong_values_is_not_used(cupy, monkeypatch):
     monkeypatch.setitem(writer.OPERATORS, "subtract", "+")
     with pytest.warns(KernelWarning, match="generated cuda kernel failed its first-use check"):
         assert not writer.is_sound()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_optimizers_kernel_that_gives_wrong_values_is_not_used(cupy, monkeypatch, dtype):
+    from tinygrad_gpt.kernels import updates
+    from tinygrad_gpt.kernels.cuda import writer
+
+    def after_a_step(device):
+        weight = nn.Parameter(np.arange(64), dtype=dtype, device=device)
+        weight.grad = np.cos(np.arange(64))
+        optim.AdamW([weight], lr=2).step()
+        return weight.numpy()
+
+    assert updates.writer_for("cuda")
+    monkeypatch.setattr(updates, "_program", updates._program.__wrapped__)
+    monkeypatch.setattr(writer, "_compiled", writer._compiled.__wrapped__)
+    monkeypatch.setitem(writer.NAMES, "power", "Max()")  # only the optimizers' formulas have one in float64
+    with checked_anew(updates.update_weights_kernel), pytest.warns(KernelWarning, match="update_weights.*is off by"):
+        assert_close(after_a_step("cuda"), after_a_step("cpu"), 1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -18,7 +18,6 @@ from tinygrad_gpt.backend.context import context
 from tinygrad_gpt.backend.profiling import KernelWarning
 from tinygrad_gpt.generation.loop import Decoder, Row
 from tinygrad_gpt.generation.sampling import Sampler, log_probability
-from tinygrad_gpt.kernels.capture.calls import Recordings
 from tinygrad_gpt.kernels.dispatch import plan_of
 from tinygrad_gpt.kernels.guessing import Guesser
 from tinygrad_gpt.kernels.loading import SLOWER
@@ -96,8 +95,7 @@ class Step:
             return logits
 
         self.captured = capture(step)
-        self.captured.is_the_librarys, self.captured.recordings = True, Recordings()
-        self.captured.recordings.chains = on_gpu
+        self.captured.is_the_librarys = True
 
     def set_inputs(self, ids: Sequence[Sequence[int]], active: NDArray[np.bool_]) -> None:
         xp, length = array_module(self.ids), len(ids[0])
@@ -116,8 +114,10 @@ class Step:
             self.seconds = min(time.perf_counter() - start, 1.05 * self.seconds)  # it grows with the text
             return Tensor.wrap(self.logits)
         logits: Tensor = self.captured()
-        recordings = None if context().watchers else self.captured.recordings.last
+        recordings = not context().watchers and self.captured.recordings and self.captured.recordings.last
         if recordings and not any(each.staged for each in recordings):  # an op that ran in Python would stage its value
+            for graph in [each.graph for each in recordings if each.graph]:
+                graph.inputs.clear()  # they are constants, such as a norm's eps, and are on the GPU by now
             self.logits = logits._data
             while isinstance(self.logits, Pending):
                 self.logits = self.logits.value  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import tinygrad_gpt as tg
 from tests.cuda.no_device.driver import driver, install
-from tests.cuda.real_libraries import ARCHITECTURES, ROOT, check_compiles
+from tests.cuda.real_libraries import ROOT
 from tinygrad_gpt import KernelWarning, backend
 from tinygrad_gpt.models import GPT2, Llama
 
@@ -28,10 +28,11 @@ failures = []
 
 
 def set_up(folder):
-    """cuBLASLt, cuDNN and Thrust's sort need a card, so stand-ins take the calls, and count as one launch each."""
+    """cuBLAS, cuDNN and Thrust's sort need a card, so stand-ins take the calls, and count as one launch each."""
     os.environ["CUPY_CACHE_DIR"] = str(Path(__file__).parent / "__pycache__" / "cupy")
     install()
     import cuda.pathfinder
+    import cupy
     from cupy.cuda import compiler, thrust
 
     from tests.cuda.stand_in import card, cublaslt, cudnn
@@ -46,8 +47,16 @@ def set_up(folder):
         depth = "--Ofast-compile=max" if "KERNEL" in program.src or not program.src else "--fdevice-syntax-only"
         return compile_now(program, (*options, "--pch", f"--pch-dir={folder}", depth), log)
 
+    def cupys_product(a, b, of_nothing=cupy.ndarray.__matmul__):
+        """Of matrices. It counts as a wait, since no graph can hold it, and no step should have it."""
+        if not (a.size and b.size):
+            return of_nothing(a, b)
+        assert not driver.wait(), "calling cuBLAS during stream capture is unsupported"
+        return (a[..., None] * b[..., None, :, :]).sum(-2)
+
     compiler._NVRTCProgram.compile = compile_quickly
     thrust.sort = thrust.argsort = lambda *_: (driver.wait() or driver.launch("library")) and 1 / 0
+    cupy.ndarray.__matmul__ = cupys_product
     card.enqueue = lambda _, stream: driver.launch("library", stream) and 1 / 0
     cublas.load_library, flash.library = (
         lambda: cublaslt.library,
@@ -87,6 +96,46 @@ def op_table(*names):
         if not names or row.op in names:
             with case(row, dtype):
                 run(row, dtype)
+
+
+def replays(*names):
+    """CuPy lets a graph record every op, forward and backward. A fallback is an error here."""
+    from tests.op_table import TABLE, Draw, check_replay
+
+    for row in TABLE:
+
+        @settings(max_examples=3, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+        @given(data=st.data())
+        def run(row, data):
+            check_replay(row, Draw(data), "cuda")
+
+        if not names or row.op in names:
+            with case(row):
+                run(row)
+
+
+def memory_of_arrays():
+    """What the engine assumes of CuPy: whose memory an array is on, and how to make another array there."""
+    from tinygrad_gpt.backend.memory import address, is_lent, moved, twin
+
+    with case("views move with their Tensor"):
+        x = tg.ones(4, 6, device="cuda").T.copy().T + 0
+        for view in (x[1:, ::-2], x.T, x[2, 3], x[:0], x.reshape(-1), x[:1].broadcast_to(3, 6), x.chunk(2, 1)[1]):
+            old = backend.owner(view._data)
+            assert view.version is x.version and old is backend.owner(x._data)
+            there = moved(view._data, old, new := twin(old))
+            assert backend.owner(there[...]) is new and there.strides == view._data.strides
+            assert address(there) - address(new) == address(view._data) - address(old)
+    with case("a loan lasts as long as any view of it"):
+        part = x.data[1:][0]
+        assert is_lent(x._data)
+        del part
+        assert not is_lent(x._data)
+    with case("an array that was given is the Tensor's once nobody else has it"):
+        x.data = given = x.data * 2
+        assert is_lent(x._data)
+        del given
+        assert not is_lent(x._data)
 
 
 def scalars():
@@ -156,7 +205,7 @@ def start_afresh():
 
 
 def steps(*names):
-    """A steady step is one copy and one graph, with no wait, and its memory is what the trainer expects."""
+    """A steady step is one upload and one graph, with no wait, and its memory is what the trainer expects."""
     variants = [(name, {"model.dropout": p}) for name in RECIPES for p in (0.0, 0.1)]
     variants += [("shakespeare-gpu", {"train.recompute": True}), ("gpt2-finetune", {"model.lora": 8})]
     variants += [("gpt2-mini", {"model.preset": "llama-mini", "train.accumulate": 2})]
@@ -180,7 +229,9 @@ def check_steps(stepper, value_bytes, *name):
     need = memory.estimate(stepper.model, stepper.recipe, value_bytes, settings.recompute, "cuda")
     share = (need.total(settings.batch_size) - need.overhead) / peak
     print(*name, f"{driver.last_graph.total()} nodes, {peak / 1e6:,.0f} MB, estimated as {share:.0%}", flush=True)
-    assert (driver.launched, driver.waits) == ({"upload": 2, "graph": 2}, 0), (driver.launched, stepper.new_notes())
+    copies = {"copy": 2, "cupy_copy__float32_float32": 4}  # the inputs into the graph; the loss and the norm out of it
+    assert driver.launched == {"upload": 2, "graph": 2} | copies, (driver.launched, stepper.new_notes())
+    assert not driver.waits
     assert outcomes[0].loss.data.ptr != outcomes[1].loss.data.ptr
     assert abs(share - 1) <= 0.15
     assert bool(stepper.new_notes()) == (value_bytes == 4)  # that cuDNN does not take float32
@@ -188,11 +239,46 @@ def check_steps(stepper, value_bytes, *name):
     assert not any(pool.total_bytes() for graphs, pool in backend.gpu.graph_pools)
 
 
-def decoding():
-    from tinygrad_gpt.kernels.cuda import chain
+@contextlib.contextmanager
+def room_for(megabytes):
+    """A card that has this much besides what is in use."""
+    start_afresh()
+    before, driver.memory = driver.memory, driver.peak + (megabytes << 20)
+    try:
+        yield
+    finally:
+        driver.memory = before
 
-    chains, source = [], chain.source
-    chain.source = lambda *description: chains.append(source(*description)) or chains[-1]
+
+def short_of_memory():
+    cupy = backend.device_module("cuda")
+
+    def taken(megabytes):
+        return cupy.empty(megabytes << 20, np.uint8)
+
+    with case("an optimizer's state, beside the blocks that a pass has freed"), room_for(100):
+        taken(80)
+        with backend.gpu.lasting(cupy):
+            taken(80)
+    with case("a pass, beside the blocks of an optimizer that has gone"), room_for(100):
+        with backend.gpu.lasting(cupy):
+            taken(80)
+        taken(80)
+
+    def growing(x):
+        """The second array does not fit into the block of the first, and the card has no room for both."""
+        return x.broadcast_to(10 << 20).exp()[:1].copy().broadcast_to(20 << 20).exp()[:1].copy()
+
+    with case("a step that fits only op by op"), room_for(100), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", KernelWarning)
+        step = tg.capture(growing)
+        for _ in range(3):
+            step(tg.ones(1, device="cuda"))
+        assert (driver.freed_in_capture, step.replays) == (0, 0)
+        assert ["MemoryError" in str(each.message) for each in caught] == [True]
+
+
+def decoding():
     for (kind, preset), dtype, int8 in itertools.product(((GPT2, "small"), (Llama, "llama-mini")), DTYPES, (0, 1)):
         with case(preset, dtype, "int8" * int8):
             with tg.nn.init.skipped():
@@ -203,7 +289,7 @@ def decoding():
             model.generate([1, 2, 3], 9, top_k=40, top_p=0.9)
             graphs, nodes = len(driver.graphs), driver.last_graph
             print(preset, dtype, "int8" * int8, nodes.total(), "nodes a token:", dict(nodes))
-            assert nodes.total() <= (100 if int8 else 75)  # an int8 embedding has no kernel of its own
+            assert nodes.total() <= {GPT2: 130, Llama: 73}[kind] + 6 * int8  # an int8 embedding has no kernel
             counts = []
             for tokens in (17, 33):
                 driver.reset()
@@ -212,10 +298,6 @@ def decoding():
             assert len(driver.graphs) == graphs, "a later call recorded the step again"
             assert (more := counts[1] - counts[0]).pop("graph") == 16 and more.total() < 16, more
             model.generate([[1], [2], [3]], 9, repetition_penalty=1.1)
-    assert chains
-    for text, architecture in zip(chains, itertools.cycle(ARCHITECTURES)):
-        with case("a chain on", architecture):
-            check_compiles("chain.cu", text, architecture, chain.FORMULA_OPTIONS)
 
 
 def timed_parts():
@@ -232,6 +314,23 @@ def timed_parts():
         assert speed.time_ops() == 0
     with case("the example in the docs"):
         exec((ROOT / "docs/gpu.md").read_text(encoding="utf-8").split("```python gpu")[1].split("```")[0], {})
+
+
+def on_a_t4():
+    """gpu_check's timed parts, at their real sizes. Each side runs here, and not in a process of its own."""
+    from bench.gpu_check import speed, targets
+    from bench.harness import card
+    from bench.sides import ours
+
+    driver.capability, driver.memory = 75, 15_360 << 20
+    cases = card.fitted(targets.CASES)
+    assert [each.batch for each in cases if each.length == 1024] == [4], cases
+    with tg.nn.init.skipped():
+        for each in (each for each in cases if each.length == 1024):
+            with case(each.name):
+                ours.prepare(each, "ours", "cuda")()
+        with case("profile"):
+            assert speed.time_ops() == 0
 
 
 def turing():

@@ -16,7 +16,7 @@ UFUNCS = """add subtract multiply divide power negative absolute exp log log1p l
     rint maximum minimum isfinite isnan less less_equal greater greater_equal equal not_equal bitwise_and bitwise_or
     bitwise_xor left_shift right_shift expm1 log2 log10 exp2 tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh
     arctanh floor ceil trunc floor_divide remainder"""
-FUNCTIONS = "where concatenate split flip expand_dims broadcast_to argsort partition searchsorted"
+FUNCTIONS = "where concatenate split flip expand_dims broadcast_to argsort partition searchsorted take_along_axis"
 METHODS = """reshape transpose swapaxes squeeze ravel view take repeat sum mean max min argmax any all cumsum clip prod
     cumprod argmin"""
 BINARY_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
@@ -52,13 +52,6 @@ class ndarray:
     def get(self):
         card.wait()
         return self._values.copy()
-
-    def set(self, values, stream):
-        card.refuse_in_capture("H2D transfers")
-        if (values.shape, values.dtype) != (self.shape, self.dtype):
-            raise ValueError("set needs an array of the same shape and dtype")
-        card.launched["upload"] += 1
-        self._values[...] = values
 
     def item(self):
         return self.get().item()
@@ -207,7 +200,7 @@ def _with_gaps(name, function):
             raise TypeError("cupy.matmul is wrong for bfloat16 above two axes")
         if narrow and name == "cumsum":
             raise TypeError("cupy.cumsum lacks bfloat16")
-        if "matmul" in name:
+        if "matmul" in name and all(x.size for x in inputs):  # an empty product is only filled with zeros
             card.refuse_in_capture("cuBLAS calls")
         result = compute(function, *inputs, **options)
         return result.astype(np.float32) if name in ("where", "clip") and result.dtype == BFLOAT16 else result
@@ -231,6 +224,7 @@ def array(values, dtype=None, order="K"):
         return values.astype(values.dtype if dtype is None else dtype, order)
     if np.ndim(values):
         card.refuse_in_capture("H2D transfers")
+        card.launched["upload"] += 1
     on_host = np.array(values, dtype, order="F" if order == "K" and np.asarray(values).flags.fnc else "C")
     return _new(lambda: on_host, keep_order=True)
 

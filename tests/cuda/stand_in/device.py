@@ -5,7 +5,6 @@ import math
 import mmap
 from collections import Counter
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -71,9 +70,6 @@ class Stream:
     def synchronize(self):
         card.wait()
 
-    def record(self):
-        return SimpleNamespace(done=True)
-
     def begin_capture(self):
         if not self.ptr or self is not card.streams[-1]:
             raise RuntimeError("capture needs a stream that is current and is not the default one")
@@ -97,8 +93,11 @@ class Graph:
 
 
 class MemoryPool:
-    def __init__(self):
+    def __init__(self, allocator=None):
         self._blocks = []
+
+    def set_limit(self, size):
+        pass
 
     def malloc(self, block):
         self._blocks.append(block)

@@ -96,7 +96,7 @@ class Recordings:
     def __init__(self) -> None:
         self.memory, self.in_use = Memory(), threading.Lock()
         self.misses = self.pause = self.next_pause = 0
-        self.chains = self.has_warned = False
+        self.has_warned = False
         self.obstacle: str | None = None  # the latest since the last replay
         self.last: list[Recording] | None = None  # those that the last call consisted of
 
@@ -258,8 +258,7 @@ class Call:
         elif (recording := self._record(end, alive, varying)) is None:
             return False
         self.recordings_run.append(recording)
-        handed_over = recording.graph.handed_over if recording.graph else {}
-        self.counterparts |= {id(x): [x, handed_over.get(id(x))] for x in recording.owners}
+        self.counterparts |= {id(x): [x, None] for x in recording.owners}
         self.counterparts |= {id(owner(x)): [x, segment.values[at]] for at, x in recording.staged.items()}
         for position, x in alive.items():
             x.value = recording.results[position]
@@ -279,12 +278,13 @@ class Call:
         on_gpu, memory = any(place.on_gpu for place in self.segment.places), self.memory
         memory.graphs = memory.graphs or (Graphs() if on_gpu else None)
         shared_arena.trim()  # what the work took when it ran op by op
-        recording = Recording(self.segment, varying, memory.arena, self.recordings.chains)
+        recording = Recording(self.segment, varying, memory.arena)
         try:
             recording.record(self.segment, alive, memory.graphs if on_gpu else None)
         except Exception as error:
-            if not on_gpu or isinstance(error, MemoryError):
+            if not on_gpu:
                 raise
+            memory.graphs = None  # op by op the work may fit, once this pool has gone
             self.obstacle = end.failure = f"it could not be recorded as a CUDA graph ({type(error).__name__}: {error})"
             warnings.warn(f"a step is launched from Python, as {end.failure}: {SLOWER}", KernelWarning, stacklevel=2)
             return None  # none of its work has reached the GPU

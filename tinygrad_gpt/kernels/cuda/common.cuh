@@ -64,6 +64,23 @@ struct Sum { template <class T> __device__ T operator()(T a, T b) const { return
 struct Max { template <class T> __device__ T operator()(T a, T b) const { return a > b ? a : b; } };
 struct MaxOrNaN { template <class T> __device__ T operator()(T a, T b) const { return a > b || a != a ? a : b; } };
 
+// A sum of floats that is nearly as good as one in double, which most cards add 32 or 64 times as slowly. What each addition
+// rounds away is found exactly (Knuth's two-sum) and kept apart. Only what might overflow goes to a double.
+struct FloatSum {
+  float rounded = 0, lost = 0;
+  double large = 0;
+
+  __device__ void add(float x) {
+    if (fabsf(x) < 1e30f) {
+      float sum = rounded + x, taken = sum - rounded;
+      lost += (rounded - (sum - taken)) + (x - taken);
+      rounded = sum;
+    } else large += x;
+  }
+
+  __device__ double total() const { return large + rounded + lost; }
+};
+
 // Every thread gets the result, over its group of `lanes` neighbours. The whole warp must call it.
 template <class T, class Combine> __device__ T warp_reduce(T value, Combine combine, int lanes = 32) {
   for (int distance = lanes / 2; distance; distance /= 2)
@@ -80,18 +97,4 @@ template <class T, class Combine> __device__ T block_reduce(T value, Combine com
   value = warp_reduce(lane() < blockDim.x / 32 ? of_warp[lane()] : neutral, combine);
   __syncthreads();  // the next call writes `of_warp` again
   return value;
-}
-
-// True in the one block that gets here last, which then sees all that the others wrote. The counter is left at 0.
-__device__ inline bool is_last_block(unsigned* finished) {
-  __shared__ bool is_last;
-  unsigned others = gridDim.x * gridDim.y * gridDim.z - 1;
-  __threadfence();
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    is_last = atomicInc(finished, others) == others;
-    __threadfence();
-  }
-  __syncthreads();
-  return is_last;
 }
