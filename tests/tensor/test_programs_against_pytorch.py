@@ -70,7 +70,7 @@ A = C * B.split(1)[0]
 A = C + (B > 0).nonzero()[:1, :1].sum()
 A = C * lib.meshgrid(B[0], C[0])[0]
 A = lib.where(B > 0, B, C).cumsum(dim=0) / n
-A = C * lib.tensor(np.array(B.detach().numpy()))
+A = C * lib.tensor(np.array(B.detach().numpy()), device=B.device)
 A = C * np.array([B[0, 0], B[0, 1]]).sum()
 A = C * np.mean([B, B], 0)[0, 0]
 A = C * np.r_[B[0]].sum()

@@ -67,13 +67,16 @@ def borrow(array: Array) -> Array:
     return array[...]
 
 
+def _has_own_memory(array: Array) -> bool:
+    """CuPy gives no base to an array on another library's memory, but only its own is from a pool."""
+    return array.base is None and (isinstance(array, np.ndarray) or hasattr(array.data.mem, "pool"))
+
+
 def is_lent(array: Array) -> bool:
     if (views := loans.get(memory := id(owner(array)))) is None:
         return False
-    if (
-        BORROWED in views and owner(array).base is None and sys.getrefcount(owner(array)) <= 2
-    ):  # the view, and the argument
-        del views[BORROWED]
+    if BORROWED in views and _has_own_memory(owner(array)) and sys.getrefcount(owner(array)) <= 2:
+        del views[BORROWED]  # those two are the view and the argument
     if not views:
         loans.pop(memory, None)
     return bool(views)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tinygrad_gpt import nn
 from tinygrad_gpt.analysis.anatomy import optimizer_bytes, values_kept
-from tinygrad_gpt.backend import as_dtype, free_memory, host, peak_memory
+from tinygrad_gpt.backend import as_dtype, device_module, free_memory, host, peak_memory
 from tinygrad_gpt.models.config import setting
 from tinygrad_gpt.nn.recomputation import blocks_of
 from tinygrad_gpt.training.parallel import World
@@ -53,8 +53,11 @@ def estimate(model: nn.Module, recipe: Recipe, value_bytes: int, recompute: bool
         fixed += head.weight.size * value_bytes
     if recipe.train.accumulate > 1:  # the first pass's gradients land in the logits' freed block, so another is taken
         kept += (setting(model, "vocab_size") or 0) * value_bytes
+    # On Hopper, cuDNN's deterministic backward pass holds one layer's scores.
+    is_hopper = device_module(device).cuda.Device().compute_capability == "90"
+    scores = (setting(model, "num_heads") or 0) * context * value_bytes * (value_bytes == 2 and is_hopper)
     # Gradients mostly take the place of what backward has freed. This share of a block was fitted to the pool's size.
-    return Estimate(fixed, (kept + 0.4 * block) * context, GPU_OVERHEAD)
+    return Estimate(fixed, (kept + max(0.4 * block, scores)) * context, GPU_OVERHEAD)
 
 
 def _kept(module: nn.Module, context: int, value_bytes: int, on_gpu: bool) -> int:

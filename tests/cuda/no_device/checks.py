@@ -131,6 +131,9 @@ def memory_of_arrays():
         assert is_lent(x._data)
         del part
         assert not is_lent(x._data)
+    with case("another library may write to its array at any time"):
+        shared = tg.from_dlpack(backend.device_module("cuda").ones(3))
+        assert is_lent(shared._data)
     with case("an array that was given is the Tensor's once nobody else has it"):
         x.data = given = x.data * 2
         assert is_lent(x._data)
@@ -209,6 +212,7 @@ def steps(*names):
     variants = [(name, {"model.dropout": p}) for name in RECIPES for p in (0.0, 0.1)]
     variants += [("shakespeare-gpu", {"train.recompute": True}), ("gpt2-finetune", {"model.lora": 8})]
     variants += [("gpt2-mini", {"model.preset": "llama-mini", "train.accumulate": 2})]
+    variants += [("gpt2-mini", {"train.context": 4096, "train.batch_size": 2})]  # cuDNN's workspace is most of it
     for (name, changes), dtype in itertools.product(variants, DTYPES):
         if not names or name in names:
             with case(name, dtype, changes):

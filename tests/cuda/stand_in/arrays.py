@@ -25,7 +25,7 @@ OTHER_OPERATORS = "lt le gt ge eq ne neg abs invert"
 
 class MemoryPointer(NamedTuple):
     ptr: int
-    mem: np.ndarray  # keeps it alive
+    mem: SimpleNamespace  # keeps it alive
 
     def __add__(self, offset):
         return self._replace(ptr=self.ptr + offset)
@@ -45,7 +45,7 @@ class ndarray:
         property(operator.attrgetter(f"_values.{name}"))
         for name in ("shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides")
     )
-    data = property(lambda self: MemoryPointer(self._values.ctypes.data, self._values))
+    data = property(lambda self: MemoryPointer(self._values.ctypes.data, SimpleNamespace(pool=self._values)))
     flags = property(lambda self: SimpleNamespace(c_contiguous=self._values.flags.c_contiguous))
     T = property(lambda self: self.transpose())
 

@@ -1,5 +1,6 @@
 """The attention of the cuDNN front end, on bare memory with the strides that the graph was told."""
 
+import math
 import sys
 import weakref
 from types import SimpleNamespace
@@ -45,6 +46,8 @@ def _mask(shape, p, *seed_and_offset):
 
 
 class pygraph:
+    _workspace = 0
+
     def __init__(self, *, io_data_type, intermediate_data_type, compute_data_type, handle):
         self._stages_left, self._handle = list(_STAGES), handle
 
@@ -83,10 +86,12 @@ class pygraph:
             shared = slopes.swapaxes(2, 3) @ q, (weights * mask).swapaxes(2, 3) @ grad
             return slopes @ k, *(x.reshape(grouped).sum(2) for x in shared)
 
+        if use_deterministic_algorithm:  # as on Hopper, which both pretend cards are: a bfloat16 for each score
+            self._workspace = 2 * math.prod(q.dim[:3]) * k.dim[2]
         return self._define(backward, (q, k, v, o, dO, stats, *dropout[1:]), 3)
 
     def get_workspace_size(self):
-        return 0
+        return self._workspace
 
     def execute(self, tensor_to_device_buffer, workspace, handle):
         addresses = tensor_to_device_buffer
