@@ -78,6 +78,36 @@ def test_max_pooling_lets_nan_through_and_never_picks_its_padding(implementation
     np.testing.assert_equal(F.max_pool1d(x, 3, 2, 1).numpy(), [[-5, np.nan, 1, -np.inf]])
 
 
+def test_the_padding_of_max_pooling_takes_no_gradient(implementation):
+    x = tg.full((1, 3), -np.inf, requires_grad=True)
+    F.max_pool1d(x, 3, 1, 1).backward(tg.ones(1, 3))
+    assert x.grad.tolist() == [[2, 1, 0]]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
+def test_max_pooling_keeps_whole_numbers_exact(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    y = F.max_pool2d(tg.Tensor(np.array([[[low, high - 1], [low + 1, 0]]], dtype)), 2, padding=1)
+    assert y.dtype == dtype and y.tolist() == [[[low, high - 1], [low + 1, 0]]]
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("way", ["float32", "float64", "cuda"])
+def test_max_pooling_of_ties_and_infinities_is_pytorchs(way, request):
+    torch, draw = pytest.importorskip("torch"), np.random.default_rng(0)
+    where = {"device": request.getfixturevalue("cupy") and way, "dtype": "float32"} if way == "cuda" else {"dtype": way}
+    for _ in range(25):
+        values = draw.choice([-np.inf, -np.inf, -np.inf, 0, 1, np.inf], (2, 2, 7, 8))
+        size = draw.integers(1, 4, 2)
+        window = [each.tolist() for each in (size, draw.integers(1, 4, 2), draw.integers(size // 2 + 1))]
+        window.append(draw.integers(1, 3, 2).tolist())
+        x, theirs = tg.Tensor(values, True, **where), torch.tensor(values, requires_grad=True)
+        y, expected = F.max_pool2d(x, *window), torch.nn.functional.max_pool2d(theirs, *window)
+        y.backward(upstream := draw.integers(1, 9, y.shape))
+        expected.backward(torch.tensor(upstream))
+        assert (y.tolist(), x.grad.tolist()) == (expected.tolist(), theirs.grad.tolist())
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 2), (2, 3, 0), (2, 1, 2)])
 def test_a_scan_takes_empty_axes_and_a_single_step(shape):
     a, b = (tg.ones(shape, requires_grad=True) for _ in range(2))

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable
 
-from tinygrad_gpt.backend import wide_dtype
+import numpy as np
+
+from tinygrad_gpt.backend import DType, is_float, wide_dtype
 from tinygrad_gpt.nn.functional.windows import Sizes, Window, for_each_axis, windows
 from tinygrad_gpt.tensor import Tensor, arange, full, fused, ones, stack, where
 from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
@@ -20,10 +22,15 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *, window: Window, 
 
 @fused
 def window_max(x: Tensor, *, window: Window) -> Tensor:
-    """Of equal maxima, the first gets the whole gradient, as in PyTorch."""
-    seen = windows(x, window=window, padding=-math.inf)
+    """Of equal maxima, the first gets the whole gradient, as in PyTorch. Padding never does."""
+    lowest = -math.inf if is_float(x.dtype) else 0 if x.dtype == bool else np.iinfo(x.dtype).min
+    seen = windows(x, window=window, padding=lowest)
+    is_real = windows(ones(1, 1, *x.shape[2:], dtype="int8", device=x.device), window=window)
+    winners = where(
+        (seen == lowest).all(2, keepdims=True), *(each.argmax(2, keepdims=True) for each in (is_real, seen))
+    )
     taps = arange(seen.shape[2], device=x.device).reshape(-1, *[1] * len(window.size))
-    return where(taps == seen.argmax(2, keepdims=True), seen, 0).sum(2)
+    return where(taps == winners, seen, 0).sum(2).to(x.dtype)
 
 
 def conv1d(
@@ -89,7 +96,7 @@ def max_pool1d(
 ) -> Tensor:
     """The largest value in each window. The stride is the window's size by default."""
     window = pooling_window(1, kernel_size, stride, padding, dilation)
-    return _batched(lambda batch: window_max(batch, window=window), x, 1)
+    return _batched(lambda batch: window_max(batch, window=window), x, 1, x.dtype)
 
 
 def max_pool2d(
@@ -97,7 +104,7 @@ def max_pool2d(
 ) -> Tensor:
     """The largest value in each window. The stride is the window's size by default."""
     window = pooling_window(2, kernel_size, stride, padding, dilation)
-    return _batched(lambda batch: window_max(batch, window=window), x, 2)
+    return _batched(lambda batch: window_max(batch, window=window), x, 2, x.dtype)
 
 
 def avg_pool1d(
@@ -158,9 +165,9 @@ def pooling_window(rank: int, size: Sizes, stride: Sizes | None, padding: Sizes,
     return window
 
 
-def _batched(run: Callable[[Tensor], Tensor], x: Tensor, rank: int) -> Tensor:
+def _batched(run: Callable[[Tensor], Tensor], x: Tensor, rank: int, dtype: DType | None = None) -> Tensor:
     if x.ndim not in (rank + 1, rank + 2):
         axes = "length" if rank == 1 else "height, width"
         raise ValueError(f"the input must be (batch, channels, {axes}) or (channels, {axes}); got shape {x.shape}")
-    x = x.to(float_dtype(x))
+    x = x.to(float_dtype(x) if dtype is None else dtype)
     return run(x) if x.ndim == rank + 2 else run(x.reshape(1, *x.shape)).squeeze(0)

@@ -211,6 +211,7 @@ def _maxima(
     pixels: Table,
     taps: Table,
     places: Table,
+    first_inside: Table,
     all_staged: Workspace,
     all_best: MatrixOut,
     all_firsts: Tables,
@@ -222,7 +223,8 @@ def _maxima(
     for row in range(*share(task, len(x))):
         _scatter(x[row:], pixels, staged)
         best.fill(-np.inf)
-        firsts.fill(taps[0])
+        for i in range(len(firsts)):  # where all values are -inf, this one stays the winner
+            firsts[i] = first_inside[i]
         for first in taps:
             values = staged[0, first:]
             for i in range(len(best)):
@@ -244,13 +246,22 @@ def _to_winners(
         _gather(staged, pixels, f32(0), out[row])
 
 
+@functools.lru_cache(64)
+def _first_inside(shape: tuple[int, ...], window: Window) -> Table:
+    """For each element of a run, the first tap that is not on the padding."""
+    size, run, pixels, taps, _ = _layout(shape, window)
+    first: Table = taps[np.isin(np.arange(size), pixels)[taps[:, None] + np.arange(run)].argmax(0)]
+    return first
+
+
 @window_max.kernel("cpu", accepts=_accepts)
 def window_max_kernel(x: Array, *, window: Window) -> tuple[Array, VJP]:
     shape, layout, tasks = x.shape, _layout(x.shape[2:], window), tasks_for(x.size)
     y = empty((*shape[:2], *window.places(shape[2:])))
     winners = empty(_by_channel(y).shape, UINT32)
     workspaces = empty((tasks, 1, layout.size)), empty((tasks, layout.run)), empty((tasks, layout.run), UINT32)
-    _maxima(tasks, _by_channel(x), layout.pixels, layout.taps, layout.places, *workspaces, _by_channel(y), winners)
+    tables = layout.pixels, layout.taps, layout.places, _first_inside(shape[2:], window)
+    _maxima(tasks, _by_channel(x), *tables, *workspaces, _by_channel(y), winners)
 
     def backward(grad: Array, *_: Any) -> list[Array]:
         grad_x = empty(shape)
