@@ -86,6 +86,8 @@ class GroupedQueryAttention(_SelfAttention):
     `qkv_bias` gives the queries, keys and values a bias. The output never has one.
     """
 
+    _fixed = ("num_heads", "num_kv_heads", "head_dim")
+
     def __init__(
         self,
         embed_dim: int,
