@@ -80,8 +80,8 @@ class _Steps(Tape):
     def _as_input(self, x: Any) -> Any:
         if not isinstance(x, Tensor) or not x.node or (value := _Value(x.node.birth)) not in self.made:
             return frozen(x)
-        if x.node.hooks or x.node.retained or max(x.version.moved, x.version.replaced) > value.birth:
-            self.kept.append(same := frozen(x))  # it is watched, or may have been written to
+        if x.node.hooks or x.node.retained or _was_written(x, value):
+            self.kept.append(same := frozen(x))
             return same
         return value
 
@@ -90,10 +90,11 @@ class _Steps(Tape):
         tensors = [*results, *self.kept, *(reference() for reference, _ in self.made.values())]
         nodes = {node for _, node in self.made.values()}
         in_use = {_Value(x.node.birth): frozen(x) for x in tensors if isinstance(x, Tensor) and x.node in nodes}
-        if any(node.hooks or node.retained for value, (_, node) in self.made.items() if value not in in_use):
+        unchanged = {value: x for value, x in in_use.items() if not _was_written(x, value)}
+        if any(node.hooks or node.retained for value, (_, node) in self.made.items() if value not in unchanged):
             return  # the graph has to stay for that hook
         for value in in_use:
-            steps, node = self._steps_for(value, in_use), self.made[value][1]
+            steps, node = self._steps_for(value, unchanged), self.made[value][1]
             if len(steps) > 1 and node.backward:
                 inputs = [x for step in steps for x in step.inputs if isinstance(x, Tensor)]
                 graph.free(node)
@@ -112,6 +113,11 @@ class _Steps(Tape):
         return steps[::-1]
 
 
+def _was_written(x: Tensor, value: _Value) -> bool:
+    """Then it no longer holds what the steps before the write read."""
+    return max(x.version.moved, x.version.replaced) > value.birth
+
+
 @fused
 def _as_one_formula(function: Callable[[], Any]) -> Any:
     return function()
@@ -123,7 +129,9 @@ def _backward(steps: Sequence[_Step], target: _Value, grad: Array, _: Sources) -
 
     def run(some: Sequence[_Step]) -> None:
         for step in some:
-            result: Any = step.primitive(*[values[x] if type(x) is _Value else x for x in step.inputs], **step.options)
+            # A Tensor that has had a view taken follows later writes, so the step's own stay out of the ops.
+            inputs = [values[x] if type(x) is _Value else frozen(x) for x in step.inputs]
+            result: Any = step.primitive(*inputs, **step.options)
             values.update(zip(step.values, result if type(result) is tuple else (result,), strict=True))
             for done in [value for value in values if last_use.get(value) is step]:
                 del values[done]
