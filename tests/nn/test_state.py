@@ -1,6 +1,7 @@
 """Nothing leaves the state dict in silence."""
 
 import warnings
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -88,12 +89,27 @@ def test_an_optimizer_refuses_to_step_a_weight_that_has_been_replaced():
         optimizer.step()
 
 
-def test_a_buffer_in_a_list_that_is_assigned_again_is_saved_or_refused():
-    holder = nn.Module()
-    holder.means = [nn.Buffer([1.0])]
-    assert list(holder.state_dict()) == ["means.0"]
-    holder.means[0] = holder.means[0] * 2
+@pytest.mark.parametrize("new", [lambda old: old * 2, lambda old: old.numpy() * 2, lambda _: 2.0])
+@pytest.mark.parametrize("container", [list, dict, OrderedDict])
+def test_a_buffer_in_a_container_that_is_assigned_again_is_still_saved(container, new):
+    class Holder(nn.Module):
+        def __init__(self):
+            self.means = [None] if container is list else container()
+            self.means[0] = nn.Buffer([1.0])
+
+    holder = Holder()
+    holder.means[0] = new(holder.means[0])
     assert holder.state_dict()["means.0"].item() == 2
+
+
+@pytest.mark.parametrize("holder", [nn.ParameterList, lambda items: nn.ParameterDict({"0": items[0]})])
+def test_a_weight_in_a_container_is_not_replaced_behind_its_optimizers_back(holder):
+    weights = holder([tg.ones(1)])
+    key, _ = 0 if isinstance(weights, nn.ParameterList) else "0", optim.SGD(weights.parameters())
+    with pytest.raises(ValueError, match=r"assign\(values\)"):
+        weights[key] = weights[key] * 0.5
+    weights[key] *= 0.5
+    assert weights[key].item() == 0.5 and weights[key].is_optimized
 
 
 def test_loading_that_is_not_strict_reports_the_names_and_still_checks_shapes():
@@ -101,8 +117,8 @@ def test_loading_that_is_not_strict_reports_the_names_and_still_checks_shapes():
     assert linear.load_state_dict({"bias": [5.0], "other": [1.0]}, strict=False) == (["weight"], ["other"])
     with pytest.raises(ValueError, match="weight has shape"):
         linear.load_state_dict({"bias": [6.0], "weight": [1.0]}, strict=False)
-    with pytest.warns(UserWarning, match="nothing was loaded.*module.bias"):
-        assert linear.load_state_dict({"module.bias": [7.0]}, False).missing_keys == ["weight", "bias"]
+    with pytest.raises(ValueError, match=r"nothing would be loaded.*module\.bias"):
+        linear.load_state_dict({"module.bias": [7.0]}, False)
     assert linear.bias.item() == 5
 
 

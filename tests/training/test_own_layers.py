@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.training import tiny
-from tinygrad_gpt import Tensor, capture, nn, no_grad, optim
+from tinygrad_gpt import Tensor, capture, grad, nn, no_grad, ones, optim
 from tinygrad_gpt.backend.random import seeded
 from tinygrad_gpt.models import GPT2, LanguageModel
 from tinygrad_gpt.nn.auxiliary import add_loss, collect, log_value
@@ -108,12 +108,25 @@ def test_the_held_out_loss_is_the_language_loss_alone(run, tmp_path, way):
     assert result.val_loss == pytest.approx(evaluate(result.model, held_out).loss) == pytest.approx(alone, abs=0.05)
 
 
+@pytest.mark.parametrize("way", ["loss", "captured", "recomputed", "grad", "frozen", "forward", "written"])
+def test_an_auxiliary_loss_that_nothing_collects_is_never_dropped(way):
+    model, probed = model_with(), Probed(nn.Identity(), "add_loss")
+    ways = {
+        "loss": lambda: model.loss(IDS, IDS).backward(),
+        "captured": capture(lambda: model.loss(IDS, IDS).backward()),
+        "recomputed": lambda: nn.recompute(model.loss, IDS, IDS).backward(),
+        "grad": lambda: grad(lambda each: each.loss(IDS, IDS))(model),
+        "frozen": lambda: nn.Linear(16, 1)(probed(ones(16))).backward(),  # its output is in no graph
+        "forward": lambda: probed.forward(ones(16)),
+        "written": lambda: model(IDS).mul_(2).sum().backward(),
+    }
+    with pytest.raises(RuntimeError, match=r"nothing collected the auxiliary loss 'penalty'.*nn\.collect\(\)"):
+        ways[way]()
+    nn.Linear(1, 1)(ones(1)).backward()  # the objection has gone with its pass
+
+
 def test_mistakes_are_named(run):
-    logits = model_with()(IDS)
-    with pytest.raises(RuntimeError, match="nothing collected the auxiliary loss 'penalty'"):
-        logits.sum().backward()
-    with pytest.raises(RuntimeError, match=r"nn\.collect\(\)"):
-        model_with().loss(IDS, IDS).backward()
+    assert model_with()(IDS).shape == (4, 9, 256)  # looking is harmless
     with pytest.raises(ValueError, match=r"one number.*mean\(\)"):
         log_value("load", Tensor([1.0, 2.0]))
     with pytest.raises(TypeError, match="a name and then a Tensor"):

@@ -10,6 +10,8 @@ from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
 
 
 class _ChannelNorm(Module):
+    _fixed = ("num_features", "num_channels")
+
     def __init__(self, channels: int, eps: float, affine: bool) -> None:
         self.eps, self._channels = eps, channels
         self.weight = init.new_parameter(channels) if affine else None

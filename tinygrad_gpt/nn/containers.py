@@ -1,19 +1,17 @@
 """Modules that hold other modules or Parameters, in a row or by name."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from tinygrad_gpt.nn.module import Module
-from tinygrad_gpt.nn.parameter import Parameter
+from tinygrad_gpt.nn.parameter import Parameter, in_place_of
 from tinygrad_gpt.tensor import Tensor
 
-Item = TypeVar("Item", Module, Parameter)
 
+class _Container(Module):
+    _holds: type[Module] | type[Parameter]
 
-class _Container(Module, Generic[Item]):
-    _holds: type[Item]
-
-    def _checked(self, item: Any) -> Item:
+    def _checked(self, item: Any) -> Any:
         if self._holds is Parameter and isinstance(item, Tensor) and not isinstance(item, Parameter):
             item = Parameter(item)
         if not isinstance(item, self._holds):
@@ -24,9 +22,9 @@ class _Container(Module, Generic[Item]):
         return ", ".join(f"{name}: {member.shape}" for name, member in self._members() if isinstance(member, Parameter))
 
 
-class _List(_Container[Item]):
+class _List(_Container):
     def __init__(self, items: Iterable[Any] | None) -> None:
-        self._items: list[Item] = []
+        self._items: list[Any] = []
         self.extend(() if items is None else items)
 
     def _members(self) -> Iterator[tuple[str, Module | Tensor]]:
@@ -44,7 +42,7 @@ class _List(_Container[Item]):
     def insert(self, index: int, module: Any) -> None:
         self._items.insert(index, self._checked(module))
 
-    def pop(self, index: int = -1) -> Item:
+    def pop(self, index: int = -1) -> Any:
         return self._items.pop(index)
 
     def add_module(self, name: str, module: Any) -> None:
@@ -62,20 +60,20 @@ class _List(_Container[Item]):
     def __delitem__(self, index: int | slice) -> None:
         del self._items[index]
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self._items)
 
     def __len__(self) -> int:
         return len(self._items)
 
 
-class _Dict(_Container[Item]):
+class _Dict(_Container):
     """Its items are its attributes, so `layers["head"]` is `layers.head`."""
 
     def __init__(self, items: Any) -> None:
         self.update(() if items is None else items)
 
-    def _as_dict(self) -> dict[str, Item]:
+    def _as_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if isinstance(value, self._holds)}
 
     def update(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
@@ -85,18 +83,18 @@ class _Dict(_Container[Item]):
     def keys(self) -> list[str]:
         return list(self._as_dict())
 
-    def values(self) -> list[Item]:
+    def values(self) -> list[Any]:
         return list(self._as_dict().values())
 
-    def items(self) -> list[tuple[str, Item]]:
+    def items(self) -> list[tuple[str, Any]]:
         return list(self._as_dict().items())
 
-    def pop(self, key: str) -> Item:
+    def pop(self, key: str) -> Any:
         item = self[key]
         delattr(self, key)
         return item
 
-    def __getitem__(self, key: str) -> Item:
+    def __getitem__(self, key: str) -> Any:
         if not isinstance(item := vars(self).get(key), self._holds):
             raise KeyError(key)
         return item
@@ -104,7 +102,11 @@ class _Dict(_Container[Item]):
     def __setitem__(self, key: str, item: Any) -> None:
         if not isinstance(key, str) or not key or "." in key or hasattr(type(self), key):
             raise KeyError(f"a key of {type(self).__name__} is text with no dot that names no method; got {key!r}")
-        setattr(self, key, self._checked(item))
+        setattr(
+            self,
+            key,
+            item if isinstance(item, Tensor) and isinstance(vars(self).get(key), Parameter) else self._checked(item),
+        )
 
     def __delitem__(self, key: str) -> None:
         self.pop(key)
@@ -116,7 +118,7 @@ class _Dict(_Container[Item]):
         return len(self._as_dict())
 
 
-class ModuleList(_List[Module]):
+class ModuleList(_List):
     _holds = Module
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
@@ -135,7 +137,7 @@ class ModuleList(_List[Module]):
         return self._with([*others, *self])
 
 
-class ParameterList(_List[Parameter]):
+class ParameterList(_List):
     """A plain Tensor that is put in becomes a Parameter."""
 
     _holds = Parameter
@@ -144,17 +146,18 @@ class ParameterList(_List[Parameter]):
         super().__init__(values)
 
     def __setitem__(self, index: int, item: Tensor) -> None:
-        self._items[index] = self._checked(item)
+        is_values = isinstance(item, Tensor) and not isinstance(item, Parameter)
+        self._items[index] = in_place_of(self[index], item, f"items[{index}]") if is_values else self._checked(item)
 
 
-class ModuleDict(_Dict[Module]):
+class ModuleDict(_Dict):
     _holds = Module
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         super().__init__(modules)
 
 
-class ParameterDict(_Dict[Parameter]):
+class ParameterDict(_Dict):
     _holds = Parameter
 
     def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:

@@ -8,6 +8,7 @@ from tinygrad_gpt.nn import init
 from tinygrad_gpt.nn.functional.convolution import pooling_window
 from tinygrad_gpt.nn.functional.windows import Sizes, Window, for_each_axis
 from tinygrad_gpt.nn.module import Module
+from tinygrad_gpt.nn.options import derived
 from tinygrad_gpt.tensor import Tensor
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -15,6 +16,9 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 class _Conv(Module):
     _rank: int
+    in_channels = derived(lambda self: int(self.weight.shape[1] * self.groups))
+    out_channels = derived(lambda self: len(self.weight))
+    kernel_size = derived(lambda self: tuple(self.weight.shape[2:]))
 
     def __init__(
         self,
@@ -36,9 +40,12 @@ class _Conv(Module):
             raise ValueError(f"groups={groups} must divide both {in_channels} and {out_channels}, the channels")
         if padding_mode not in PADDING_MODES:
             raise ValueError(f"padding_mode must be one of {', '.join(PADDING_MODES)}; got {padding_mode!r}")
-        self.padding_mode = padding_mode
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size, self.stride, self.dilation = window.size, window.stride, window.dilation
+        self.stride, self.dilation, self.groups, self.padding_mode = (
+            window.stride,
+            window.dilation,
+            groups,
+            padding_mode,
+        )
         self.padding = padding if isinstance(padding, str) else window.before
         self.weight = init.new_parameter(out_channels, in_channels // groups, *window.size)
         self.bias = init.new_parameter(out_channels) if bias else None
@@ -111,6 +118,8 @@ class MaxPool2d(_Pool):
 
 
 class _AvgPool(_Pool):
+    _fixed = ("dilation",)
+
     def __init__(
         self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, *, count_include_pad: bool = True
     ) -> None:

@@ -1,6 +1,7 @@
 """The basic layers. Names, defaults and weight layouts are PyTorch's."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tinygrad_gpt.backend import DType
 from tinygrad_gpt.nn import functional as F
@@ -9,11 +10,16 @@ from tinygrad_gpt.nn.functional.layers import as_ids, check_probability
 from tinygrad_gpt.nn.functional.norms import RMS_EPS
 from tinygrad_gpt.nn.functional.positions import Rotation, position_angles
 from tinygrad_gpt.nn.module import Module
+from tinygrad_gpt.nn.options import derived
 from tinygrad_gpt.tensor import Operand, Tensor, where
 from tinygrad_gpt.tensor.spellings import as_shape
+from tinygrad_gpt.tensor.writing import in_place
 
 
 class Linear(Module):
+    in_features = derived(lambda self: int(self.weight.shape[1]))
+    out_features = derived(lambda self: len(self.weight))
+
     def __init__(
         self,
         in_features: int,
@@ -23,7 +29,6 @@ class Linear(Module):
         device: str | None = None,
         dtype: DType | None = None,
     ) -> None:
-        self.in_features, self.out_features = in_features, out_features
         self.weight = init.new_parameter(out_features, in_features)
         self.bias = init.new_parameter(out_features) if bias else None
         for parameter in self.parameters():
@@ -38,7 +43,8 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    padding_idx: int | None = None
+    num_embeddings = derived(lambda self: len(self.weight))
+    embedding_dim = derived(lambda self: int(self.weight.shape[1]))
 
     def __init__(
         self,
@@ -50,13 +56,11 @@ class Embedding(Module):
         dtype: DType | None = None,
     ) -> None:
         """The row `padding_idx` starts as zeros, and gets no gradient."""
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = padding_idx
         self.weight = init.new_parameter(num_embeddings, embedding_dim)
         init.normal_(self.weight)
         if padding_idx is not None:
-            if not -num_embeddings <= padding_idx < num_embeddings:
-                raise ValueError(f"padding_idx must be one of the {num_embeddings} rows; got {padding_idx}")
-            self.padding_idx = padding_idx % num_embeddings
+            self.padding_idx = padding_idx = self._row(padding_idx)
             self.weight.detach()[padding_idx] = 0
         init.place(self, device, dtype)
 
@@ -64,8 +68,13 @@ class Embedding(Module):
         y = F.embedding(ids, self.weight)
         if self.padding_idx is None:
             return y
-        is_padding = as_ids(ids, self.num_embeddings, y.device) == self.padding_idx
+        is_padding = as_ids(ids, self.num_embeddings, y.device) == self._row(self.padding_idx)
         return where(is_padding[..., None], y.detach(), y)
+
+    def _row(self, index: int) -> int:
+        if not -self.num_embeddings <= index < self.num_embeddings:
+            raise ValueError(f"padding_idx must be one of the {self.num_embeddings} rows; got {index}")
+        return index % self.num_embeddings
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
@@ -127,10 +136,17 @@ class RotaryEmbedding(Module):
         """`frequencies`, in radians a position for each pair of features, replace those that `base` gives."""
         if head_dim % 2 or base <= 0:
             raise ValueError(f"rotary positions need an even head size and a base above 0; got {head_dim} and {base}")
-        if frequencies is not None and len(frequencies) != head_dim // 2:
-            raise ValueError(f"a head size of {head_dim} needs {head_dim // 2} frequencies; got {len(frequencies)}")
         self.head_dim, self.base = head_dim, base
-        self.frequencies = None if frequencies is None else tuple(map(float, frequencies))  # to() would round a Tensor
+        self.frequencies: Any = frequencies
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "frequencies" and value is not None:
+            if len(value) != (pairs := self.head_dim // 2):
+                raise ValueError(f"a head size of {self.head_dim} needs {pairs} frequencies; got {len(value)}")
+            value = tuple(map(float, value))  # to() would round a Tensor
+        elif name in ("head_dim", "base") and vars(self).get("frequencies"):
+            raise AttributeError(f"this layer's frequencies do not follow from {name}; assign them, or None first")
+        super().__setattr__(name, value)
 
     def forward(self, positions: Tensor, dtype: DType = "float32") -> Rotation:
         angles = position_angles(positions, self.head_dim, self.base, self.frequencies)
@@ -142,10 +158,12 @@ class RotaryEmbedding(Module):
 
 class Dropout(Module):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self.p = check_probability(p)
+        self.p, self.inplace = check_probability(p), inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.p, self.training) if self.p else x
+        if not (self.p and self.training):
+            return x
+        return (in_place(F.dropout) if self.inplace else F.dropout)(x, self.p, True)
 
     def extra_repr(self) -> str:
         return str(self.p)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
@@ -13,7 +12,7 @@ import numpy as np
 
 from tinygrad_gpt.backend import DType, as_dtype, is_array, is_float
 from tinygrad_gpt.backend.context import Switch, context, switched
-from tinygrad_gpt.nn import printing
+from tinygrad_gpt.nn import options, printing
 from tinygrad_gpt.nn.hooks import call_with_hooks
 from tinygrad_gpt.nn.parameter import Buffer, Parameter, State, in_place_of, running
 from tinygrad_gpt.nn.pytorch import PyTorchNames
@@ -55,6 +54,26 @@ class Module(PyTorchNames):
     _hooks: tuple[HookHandle, ...] = ()
     _through: Any = None  # what calls `forward`, such as `recompute`
     _saved: Mapping[str, type] = {}  # the kind of each Parameter and Buffer in its lists and dicts
+    _fixed: tuple[str, ...] = ()  # see options.py
+    _is_finished = False  # is it one of the library's, whose constructor has returned?
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """Has each constructor end with `_finish`, since nobody need call `super().__init__()`."""
+        super().__init_subclass__(**keywords)
+        if build := vars(cls).get("__init__"):
+
+            @functools.wraps(build)
+            def construct(self: Module, /, *args: Any, **kwargs: Any) -> None:
+                build(self, *args, **kwargs)
+                if type(self).__init__ is construct:
+                    self._finish()
+
+            cls.__init__ = construct  # type: ignore[method-assign]
+
+    def _finish(self) -> None:
+        list(self._members())  # this notes the Buffers that were appended to lists
+        if type(self).__module__.startswith("tinygrad_gpt."):
+            self._is_finished = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a forward() method")
@@ -73,16 +92,15 @@ class Module(PyTorchNames):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """New values for a Parameter or a Buffer become one too, or they would drop out of the state dict."""
-        old = vars(self).get(name)
-        is_number = isinstance(old, Buffer) and isinstance(value, np.generic | float | int)
-        is_values = isinstance(value, Tensor) or is_array(value) or is_number
-        if isinstance(old, State) and is_values and not isinstance(value, State):
+        if isinstance(old := vars(self).get(name), State) and _is_values_for(type(old), value):
             value = in_place_of(old, value, name)
+        if self._is_finished and not options.is_to_be_kept(self, name, value):
+            return
         if isinstance(value, Parameter):
             value.holders = weakref.WeakSet([*value.holders, self])
             if isinstance(old, Parameter):
                 old.replacement, value.replacement = value, None
-        super().__setattr__(name, self._still_saved(name, value) if type(value) in (list, dict, tuple) else value)
+        super().__setattr__(name, self._still_saved(name, value) if isinstance(value, list | dict | tuple) else value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """So that the Parameters of a copy know their Modules too."""
@@ -93,7 +111,7 @@ class Module(PyTorchNames):
 
     def _still_saved(self, name: str, value: Any) -> Any:
         """A list does not say when an item is replaced. So a Tensor that is found where a Buffer was becomes one."""
-        if type(value) in (list, dict):
+        if isinstance(value, list | dict):
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 if (new := self._still_saved(f"{name}.{key}", item)) is not item:
                     value[key] = new
@@ -102,10 +120,12 @@ class Module(PyTorchNames):
             return value if all(map(operator.is_, items, value)) else tuple(items)
         elif isinstance(value, State) and self._saved.get(name) is not type(value):
             vars(self)["_saved"] = {**self._saved, name: type(value)}
-        elif type(value) is Tensor and name in self._saved:
+        elif name in self._saved and _is_values_for(self._saved[name], value):
             if issubclass(self._saved[name], Parameter):
-                raise TypeError(f"{name} was a Parameter, and is now a plain Tensor; change it with assign(values)")
-            return in_place_of(Buffer.wrap(value._data), value, name)
+                raise TypeError(
+                    f"{name} was a Parameter, and is now a plain {type(value).__name__}; use assign(values)"
+                )
+            return in_place_of(Buffer(()), value, name) if isinstance(value, Tensor) else Buffer(value)
         return value
 
     # Hooks. If one returns something, that replaces what it is shown.
@@ -139,7 +159,7 @@ class Module(PyTorchNames):
 
     def _members(self) -> Iterator[tuple[str, Module | Tensor]]:
         for name, value in list(vars(self).items()):
-            if type(value) in (list, dict, tuple) and name != "_saved":
+            if isinstance(value, list | dict | tuple) and name != "_saved":
                 vars(self)[name] = value = self._still_saved(name, value)
             yield from _flatten(name, value)
 
@@ -238,8 +258,10 @@ class Module(PyTorchNames):
         unmatched = Unmatched([name for name in own if name not in state], [name for name in state if name not in own])
         if not strict:
             if state and len(unmatched.unexpected_keys) == len(state):
-                message = f"nothing was loaded: this {owner} has none of the names given, such as {next(iter(state))}"
-                warnings.warn(message, stacklevel=2)
+                raise ValueError(
+                    f"nothing would be loaded: this {owner} has none of the names given, such as {next(iter(state))}; "
+                    f"rename them to its own, such as {next(iter(own), None)}"
+                )
             own = {name: tensor for name, tensor in own.items() if name in state}
             state = {name: state[name] for name in own}
         check_state({name: value.shape for name, value in state.items()}, own, owner)
@@ -297,6 +319,11 @@ class Module(PyTorchNames):
 
     def _repr_html_(self) -> str:
         return printing.as_html(self)
+
+
+def _is_values_for(kind: type, value: object) -> bool:
+    is_number = issubclass(kind, Buffer) and isinstance(value, np.generic | float | int)
+    return (isinstance(value, Tensor) or is_array(value) or is_number) and not isinstance(value, State)
 
 
 def _flatten(name: str, value: object) -> Iterator[tuple[str, Module | Tensor]]:

@@ -18,10 +18,13 @@ class _Running(threading.local):
         self.modules: list[Any] = []  # those whose forward pass this thread is in, the innermost last
 
     def object_to(self, output: Any) -> None:
-        for x in leaves(output):
-            if self.objection and isinstance(x, Tensor) and not x.is_leaf:
-                x.register_hook(self.objection)
-        self.objection = self.objection if self.modules else None
+        objection, self.objection = self.objection, self.objection if self.modules else None
+        assert objection
+        in_graph = [x for x in leaves(output) if isinstance(x, Tensor) and not x.is_leaf]
+        for x in in_graph:
+            x.register_hook(objection)
+        if output is not None and not (in_graph or self.modules):  # no backward pass would meet it
+            objection(output)
 
 
 running = _Running()
