@@ -3,6 +3,8 @@
 import json
 import os
 import stat
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from tests.models.families import byte_model, some_ids, tiny
 from tinygrad_gpt import Tensor, nn
 from tinygrad_gpt.models import GPT2, export_gguf, load_model, register_model, registry, save_adapter
+from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.text import ByteTokenizer, CharTokenizer
 
 IDS = some_ids(2, 8)
@@ -42,7 +45,12 @@ NOT_HELD = {  # by the name that the error must give
     r"a hook on blocks\.0": lambda m, _: m.blocks[0].register_forward_hook(lambda _, __, y: y * 1.01),
     "a hook on head": lambda m, _: m.head.register_forward_pre_hook(lambda _, x: -x[0]),
     r"blocks\.1\.forward": lambda m, _: setattr(m.blocks[1], "forward", lambda x, **_: x),
-    r"feed_forward\.forward": lambda _, patch: patch.setattr(nn.FeedForward, "forward", lambda _, x: x),
+    r"FeedForward\.forward": lambda _, patch: patch.setattr(nn.FeedForward, "forward", lambda _, x: x),
+    r"functional\.gelu": lambda _, patch: patch.setattr(F, "gelu", lambda x, *_: x.relu()),
+    r"attention\.softmax": lambda _, patch: patch.setattr(F.attention, "softmax", F.relu),
+    r"linear\.definition": lambda _, patch: patch.setattr(F.linear, "definition", lambda x, w, *_: x @ w.T * 2),
+    r"Tensor\.__add__": lambda _, patch: patch.setattr(Tensor, "__add__", Tensor.__sub__),
+    r"LayerNorm\.__call__": lambda _, patch: patch.setattr(nn.LayerNorm, "__call__", lambda _, x: x),
     "features": lambda _, patch: patch.setattr(GPT2, "features", lambda self, ids, *_: self.token_embedding(ids)),
 }
 
@@ -83,8 +91,16 @@ def test_observers_do_not_stop_a_save(tmp_path, monkeypatch, dtype):
     model.blocks[0].attention.out_proj.register_forward_hook(lambda _, __, y: seen.append(y.shape))
     model.norm.forward = lambda x, plain=model.norm.forward: seen.append(x.shape) or plain(x)
     monkeypatch.setattr(nn.FeedForward, "forward", lambda self, x: seen.append(x.shape) or forward(self, x))
+    monkeypatch.setattr(F, "gelu", watcher := lambda *given, gelu=F.gelu: seen.append(given) or gelu(*given))
     model.save_pretrained(tmp_path)
     np.testing.assert_allclose(load_model(tmp_path)(IDS).numpy(), tiny()(IDS).numpy(), atol=0.05)
+    assert F.gelu is watcher
+
+
+def test_a_patch_from_before_the_models_were_imported_is_named_too(tmp_path):
+    code = "from tinygrad_gpt.nn import functional as F; F.gelu = lambda x, *_: x; from tinygrad_gpt.models import GPT2"
+    command = [sys.executable, "-c", f"{code}; GPT2.from_preset('mini').save_pretrained({str(tmp_path)!r})"]
+    assert "gelu was patched" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_what_a_subclass_builds_is_saved_and_what_is_changed_on_it_later_is_not(tmp_path, monkeypatch):

@@ -8,15 +8,15 @@ from tinygrad_gpt.models.gpt2_format import GPT2Format
 from tinygrad_gpt.models.language_model import LanguageModel
 from tinygrad_gpt.models.llama import Llama, LlamaConfig
 from tinygrad_gpt.models.llama_format import LlamaFormat, Qwen2Format, Qwen3Format
+from tinygrad_gpt.models.patches import remember_code
 from tinygrad_gpt.models.qwen import Qwen2, Qwen2Config, Qwen3, Qwen3Config
-from tinygrad_gpt.models.rebuilding import remember_methods
 from tinygrad_gpt.models.registry import register_family, register_model
 
 register_family("gpt2", GPT2, GPT2Format())
 register_family("llama", Llama, LlamaFormat())
 register_family("qwen2", Qwen2, Qwen2Format())
 register_family("qwen3", Qwen3, Qwen3Format())
-remember_methods()
+remember_code()
 
 __all__ = [
     "GPT2",

@@ -1,7 +1,6 @@
 """What is saved is the model that ran: a folder's config is built again, and compared with the model in hand."""
 
 import contextlib
-import inspect
 import json
 from typing import Any
 
@@ -10,23 +9,16 @@ from numpy.typing import NDArray
 
 from tinygrad_gpt import nn
 from tinygrad_gpt.backend import random, to_numpy, widened
+from tinygrad_gpt.backend.context import reference
 from tinygrad_gpt.models import registry
 from tinygrad_gpt.models.config import config_class_of, fields_of, fits_json, replaced, setting
+from tinygrad_gpt.models.patches import patches, unpatched
 from tinygrad_gpt.models.registry import Family
 from tinygrad_gpt.models.weights import Arrays
 from tinygrad_gpt.tensor import no_grad
 
 SAVED_APART = ("config", "tokenizer", "bos_token_id", "_eos_token_ids", "_metadata")
 PROBE_TOKENS = 32
-_stock_methods: dict[type, dict[str, Any]] = {}
-
-
-def remember_methods(kind: type[nn.Module] = nn.Module) -> None:
-    """Of the library's layers, as a program that loads a folder will have them, whatever this one patches later."""
-    if _is_ours(kind):
-        _stock_methods[kind] = {name: method for name, method in vars(kind).items() if inspect.isfunction(method)}
-    for subclass in kind.__subclasses__():
-        remember_methods(subclass)
 
 
 def skeleton(model_class: type, fields: dict[str, Any] | None) -> Any:
@@ -80,7 +72,8 @@ def _fields_in_layers(model: nn.Module) -> dict[str, object]:
 
 def checked(model: nn.Module) -> tuple[Family, Any]:
     """The family and the config to save. Raises, with the cause, if they would load as another model."""
-    family, config, twin = rebuilt(model)
+    with unpatched():
+        family, config, twin = rebuilt(model)
     own = dict(model.named_modules())
     for linear, name in nn.lora.adaptable(twin).items():
         if isinstance(adapter := own.get(name), nn.LoRALinear):
@@ -88,9 +81,9 @@ def checked(model: nn.Module) -> tuple[Family, Any]:
                 twin.replace_modules({linear: (blank := nn.LoRALinear(linear, len(adapter.lora_a)))})
             blank.scale = adapter.scale
     ours, theirs = _outline(model), _outline(twin)
-    lost, doubtful = [name for name in ours | theirs if ours.get(name) != theirs.get(name)][:1], list[str]()
+    lost = [name for name in ours | theirs if ours.get(name) != theirs.get(name)][:1]
+    doubtful = [f"{owner.__name__}.{key}" for owner, key in patches()]
     for name, layer in () if lost else twin.named_modules():
-        _unpatch(layer)
         actual, built = _attributes(own[name]), _attributes(layer)
         for key in (key for key in actual | built if actual.get(key) != built.get(key)):
             # An option of ours counts though a short input may not show it. Dropout is off in a loaded model.
@@ -129,13 +122,6 @@ def _comparable(value: object) -> object:
     return value if fits_json(value) else id(value)
 
 
-def _unpatch(layer: nn.Module) -> None:
-    for kind in type(layer).__mro__:
-        for name, method in _stock_methods.get(kind, {}).items():
-            if getattr(type(layer), name, None) is vars(kind).get(name) is not method:
-                vars(layer).setdefault(name, method.__get__(layer))
-
-
 def _same_logits(model: Any, twin: Any) -> bool:
     """On a small input. The twin takes the model's own weights, and neither keeps what it writes to a Buffer."""
     buffers = {buffer: buffer.numpy() for buffer in model.buffers()}
@@ -146,18 +132,24 @@ def _same_logits(model: Any, twin: Any) -> bool:
     ids = np.random.default_rng(0).integers(0, setting(model, "vocab_size") or 1, (1, length))
 
     def logits_of(each: nn.Module) -> NDArray[Any]:
-        with no_grad(), nn.evaluating(), random.seeded(0), np.errstate(all="ignore"), contextlib.ExitStack() as stack:
-            for layer in each.modules():  # a layer that is watched is fused with no other, so both round alike
-                stack.enter_context(layer.register_forward_hook(lambda *_: None))
+        with (
+            reference(),  # or a layer that is watched would be fused with no other, and round in another way
+            no_grad(),
+            nn.evaluating(),
+            random.seeded(0),
+            np.errstate(all="ignore"),
+            contextlib.ExitStack() as stack,
+        ):
             for buffer, values in buffers.items():
                 stack.callback(buffer.assign, values)
             return np.asarray(widened(each(ids).numpy()))
 
     try:
-        expected = logits_of(model)
+        with unpatched():
+            loaded = logits_of(twin.to(model.device, model.dtype))
     except (NotImplementedError, TypeError):  # it has only a loss, or needs more than ids
         return True
-    return np.allclose(logits_of(twin.to(model.device, model.dtype)), expected, 1e-5, 1e-5, equal_nan=True)
+    return np.allclose(loaded, logits_of(model), 1e-5, 1e-5, equal_nan=True)
 
 
 def merged_weights(model: nn.Module, weights: Arrays | None = None) -> Arrays:
