@@ -14,7 +14,6 @@ from tests.tensor.test_programs_against_pytorch import LINES
 from tinygrad_gpt import nn, optim
 from tinygrad_gpt.backend.random import seeded
 from tinygrad_gpt.models import GPT2, Llama
-from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.recomputation import recomputing
 
 # What a block does to its `y`, which it has made from `x`. Its owner is `parent`, and `shared` is a dict.
@@ -39,7 +38,7 @@ BODIES = {
     "a write to a constant": "c = x.detach() * 1; y = (y * c).tanh(); c += 1; y = y * c",
     "a write to a mask": "m = y > 0; y = tg.where(m, y, y * 3).tanh(); m[0] = True; y = y * m",
     "a numpy array": "a = np.ones(4, 'f'); y = (y * a).tanh(); a += 1; y = y * a",
-    "a forward hook": "with self.linear.register_forward_hook(lambda m, i, o: log.append(1) or o * 2): y = self.linear(y)",
+    "a forward hook": "with self.linear.register_forward_hook(lambda m, i, o: tripled(o)): y = self.linear(y)",
     "a backward hook": "with self.linear.register_full_backward_hook(lambda m, i, o: (i[0] * 2,)): z = self.linear(y)\n"
     "y = z.tanh()",
     "a Tensor's hook": "z = y.tanh(); z.register_hook(tripled); y = z.sin() * z; del z",
@@ -55,7 +54,7 @@ BODIES = {
     "an auxiliary loss": "nn.add_loss('size', (y.tanh() ** 2).mean()); y = y.sin()",
     "a gradient": "y = y * tg.grad(lambda z: self.linear(z).tanh().sum())(y)",
     "a backward of its own": "(self.linear(x.detach()).tanh() ** 2).sum().backward(); y = y.tanh()",
-    "a frozen weight": "parent.gain.requires_grad = False; y = (y * parent.gain).tanh(); parent.gain.requires_grad = True",
+    "a frozen weight": "y = (y * parent.gain.requires_grad_(False)).tanh(); parent.gain.requires_grad = True",
     "its input itself": "y = x",
 }
 
@@ -94,11 +93,11 @@ def outcome(body, call, device, wrap):
     def step():
         optimizer.zero_grad()
         vars(parent).pop("last", None)
-        x, shared, retained = data * parent.gain, {}, []
+        x, scale, shared, retained = data * parent.gain, parent.gain.exp(), {}, []
         names = {"parent": parent, "shared": shared, "retained": retained, "log": log, "call": call}
         names |= {
             "tripled": lambda grad: log.append(2) or grad * 3,
-            "outer": lambda scale=parent.gain.exp(): scale,
+            "outer": lambda: scale,
             **globals(),
         }
         with nn.collect() as extras:

@@ -68,7 +68,7 @@ class Module(PyTorchNames):
                 if type(self).__init__ is construct:
                     self._finish()
 
-            cls.__init__ = construct  # type: ignore[method-assign]
+            cls.__init__ = construct  # type: ignore[assignment, method-assign]
 
     def _finish(self) -> None:
         list(self._members())  # this notes the Buffers that were appended to lists
