@@ -149,7 +149,7 @@ class LanguageModel(nn.Module):
                     f"model and a batch of {batch}; make one with new_cache(batch_size={batch})"
                 )
             positions = cache.advance(time, real)
-        elif time > self.config.max_seq_len:
+        elif time > self.config.max_seq_len and documents is None:
             raise ValueError(f"{time} tokens exceed the context of {self.config.max_seq_len}; pass a shorter window")
         elif real is None:
             positions = np.arange(time)[None]
@@ -159,6 +159,8 @@ class LanguageModel(nn.Module):
             owners = as_ids(documents, 2**63 - 1, "cpu", what="document id")
             owners = owners if owners.ndim == 2 else owners[None]
             positions = _positions_by_document(owners.numpy(), ids.shape, real, cache and positions)
+            if cache is None and (longest := positions.max() + 1) > self.config.max_seq_len:
+                raise ValueError(f"a document of {longest} tokens exceeds the context of {self.config.max_seq_len}")
             attention_mask = Documents(owners.to(ids.device), attention_mask)
         # Padding may have any position.
         placed = positions.maximum(0) if isinstance(positions, Tensor) else Tensor(positions.clip(0), device=ids.device)
