@@ -6,14 +6,16 @@ from typing import Literal
 PYTORCH = ("pytorch", "torch.compile")
 RUNTIMES = ("transformers", "ctranslate2", "llama.cpp")
 FLOOR, FOUR_BITS = "memory floor", "llama.cpp Q4_0"
+PADDED, FLATTENED, ONE_BY_ONE = PEFT = ("peft, padded", "peft, flattened", "peft, one by one")
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+SHORTEST = 60  # tokens of an example to fine-tune on. The longest has the case's length
 FORMULAS = ("textbook", "soft-capped", "sigmoid")  # the models of sides/formula_models.py
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    kind: Literal["train", "prefill", "decode", "chain", "gelu", "layer"]
+    kind: Literal["train", "fine-tune", "prefill", "decode", "chain", "gelu", "layer"]
     peers: tuple[str, ...]
     model: str = "small"  # a preset, SMOL, one of FORMULAS, or "custom" for a user's block of plain ops
     batch: int = 1
@@ -26,7 +28,7 @@ class Case:
 
     @property
     def units(self) -> int:
-        return self.batch * self.length
+        return self.batch * (self.length if self.kind != "fine-tune" else (SHORTEST + self.length) // 2)
 
 
 def _and_in_bfloat16(case: Case) -> list[Case]:
@@ -59,6 +61,7 @@ SUITES = {
             for name in FORMULAS
             for how in ("", ", captured")
         ),
+        Case("LoRA on SmolLM2, 4 x 60 to 360", "fine-tune", PEFT, f"{SMOL}-Instruct", 4, 360),
         Case("GELU as a formula, 768 x 512", "gelu", ("our built-in", *PYTORCH), batch=768, length=512, repeats=50),
         Case("a gated norm as a formula, 768 x 512", "layer", PYTORCH, batch=768, length=512, repeats=50),
         Case("chain of tiny ops", "chain", PYTORCH[:1], length=1000, repeats=5),

@@ -20,7 +20,11 @@ CHAINS, TURNS = 12, 1 << 22  # independent sums, enough to hide an instruction's
 
 def flops_of(case: Case) -> float | None:
     """What a model must do, as `tinygrad-gpt analyze` counts it: masked attention scores are left out."""
-    if case.kind in ("chain", "gelu", "layer") or case.model in ("custom", *FORMULAS) or not case.use_cache:
+    if (
+        case.kind in ("chain", "gelu", "layer", "fine-tune")
+        or case.model in ("custom", *FORMULAS)
+        or not case.use_cache
+    ):
         return None
     anatomy = anatomy_of(find_config(case.model))
     head, keys = 2 * anatomy.head.weights, (case.length + 1) / 2

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from bench.harness.cases import Case
+from bench.harness.cases import PEFT, Case
 from bench.harness.process import MAXRSS_BYTES, forbid_fallbacks
 
 Work = Callable[[], float | None]  # does the case once; it may give the seconds that count, if not all do
@@ -26,6 +26,7 @@ SIDES = {
     "llama.cpp": "llama",
     "llama.cpp Q4_0": "llama",
     "memory floor": "floor",
+    **dict.fromkeys(PEFT, "fine_tuning"),
 }
 SETTLE_SECONDS = 0.25  # the threads of the side before may still be spinning
 
@@ -55,7 +56,7 @@ def peak_host_bytes() -> int:
 def _serve(pipe: Connection, case: Case, side: str, device: str) -> None:
     forbid_fallbacks()
     try:
-        module = importlib.import_module(f"bench.sides.{SIDES[side]}")
+        module = importlib.import_module(f"bench.sides.{SIDES[PEFT[0] if case.kind == 'fine-tune' else side]}")
         work: Work = module.prepare(case, side, device)
         for _ in range(2):  # compilation, and the optimizer's state
             work()

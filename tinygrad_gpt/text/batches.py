@@ -20,6 +20,11 @@ class Span(NamedTuple):
     gaps: tuple[tuple[int, int], ...] = ()  # the ranges among those that are not, such as the user's later turns
 
     @property
+    def length(self) -> int:
+        """Of the ids that the model reads: all but the last."""
+        return self.stop - self.start - 1
+
+    @property
     def targets(self) -> int:
         return self.stop - self.first_target - sum(stop - start for start, stop in self.gaps)
 
@@ -89,7 +94,7 @@ class Dataset:
 
     def batch(self, spans: Sequence[Span]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Ids and targets, (rows, time). Padding lies on the right, where a causal model never looks."""
-        time = max(1, *(span.stop - span.start - 1 for span in spans))
+        time = max(1, *(span.length for span in spans))
         ids, targets = np.zeros((len(spans), time), np.int64), np.full((len(spans), time), IGNORE_INDEX, np.int64)
         for row, (start, first_target, stop, gaps) in enumerate(spans):
             tokens = self.tokens.read(start, stop)

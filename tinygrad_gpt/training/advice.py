@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from tinygrad_gpt.models import LanguageModel
 from tinygrad_gpt.text.batches import count_targets
 from tinygrad_gpt.training.evaluation import scored_bytes
 from tinygrad_gpt.training.loop import Loop
+from tinygrad_gpt.training.packing import has_stock_loss
 from tinygrad_gpt.training.planning import most_epochs, rows_an_epoch
 
 RISE = 1.01  # a held-out loss this many times its lowest has risen by more than chance
@@ -25,9 +27,10 @@ def advice(loop: Loop, training_loss: float, held_out_loss: float | None, minute
     if held_out_loss is None:
         yield "No text was held out, so nothing shows whether the model overfitted. --held-out TEXT would."
         return
-    spans = loop.held_out.evaluation_spans()
-    bits = held_out_loss * count_targets(spans) / math.log(2) / scored_bytes(loop.held_out, spans, loop.tokenizer)
-    yield f"Score: {bits:.3f} bits per byte of held-out text. Lower is better, whichever the tokenizer."
+    if has_stock_loss(loop.model) or not isinstance(loop.model, LanguageModel):  # any other loss is not in nats
+        spans = loop.held_out.evaluation_spans()
+        bits = held_out_loss * count_targets(spans) / math.log(2) / scored_bytes(loop.held_out, spans, loop.tokenizer)
+        yield f"Score: {bits:.3f} bits per byte of held-out text. Lower is better, whichever the tokenizer."
     rows = loop.step * loop.settings.batch_size * loop.settings.accumulate
     epochs = rows / rows_an_epoch(loop.stepper.data)
     read = f"It read the text {epochs:.1f} times" if epochs >= 1 else f"It read {epochs:.1%} of the text"

@@ -1,6 +1,7 @@
 """Measuring a model's loss on text."""
 
 import contextlib
+import functools
 import itertools
 import math
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_gpt import nn
+from tinygrad_gpt.backend import random
 from tinygrad_gpt.models import LanguageModel
 from tinygrad_gpt.models.config import setting
 from tinygrad_gpt.nn.functional.losses import IGNORE_INDEX
@@ -23,13 +25,14 @@ from tinygrad_gpt.text.sources import Source, as_sources
 from tinygrad_gpt.text.token_files import open_tokens
 from tinygrad_gpt.training.console import Console
 from tinygrad_gpt.training.data import are_tokens, describe_examples, open_with_tokenizer, prepare
+from tinygrad_gpt.training.packing import batches, can_pack, has_stock_loss
 from tinygrad_gpt.training.parallel import World
 from tinygrad_gpt.training.recipe.building import DEFAULT_CONTEXT, check_vocabulary, tokenizer_for
 from tinygrad_gpt.training.recipe.settings import DataSettings
 
 TOKENS_A_PASS = 1024
 LONGEST_DEFAULT_WINDOW = 2048  # unless an example needs more
-ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -109,28 +112,30 @@ def total_loss(
     rows_a_pass: int,
     world: World | None = None,
     on_rows: Callable[[int], None] | None = None,
+    own_loss: bool = False,
 ) -> float:
-    """The sum over the targets. It needs only `model.loss`."""
+    """The sum over the targets. A loss that draws random numbers draws the same ones each time."""
     world = world or World()
-    mine = world.share(range(len(spans)))
-    total = 0.0
-    with no_grad(), nn.evaluating(), np.errstate(all="ignore"):
+    mine, packs, total = world.share(range(len(spans))), can_pack(model, dataset), 0.0
+    loss = model.loss if own_loss else functools.partial(language_loss, model)
+    with no_grad(), nn.evaluating(), random.seeded(world.rank), np.errstate(all="ignore"):
         # The last window of a text is shorter, and goes alone: a user's own loss may not know of padding.
-        lengths = (lambda span: span.stop - span.start) if dataset.examples is None else (lambda span: 0)
+        lengths = (lambda span: span.length) if dataset.examples is None else (lambda span: 0)
         for _, alike in itertools.groupby(spans[mine.start : mine.stop], lengths):
-            while part := list(itertools.islice(alike, rows_a_pass)):
-                total += float(language_loss(model, *dataset.batch(part))) * count_targets(part)
+            while part := list(itertools.islice(alike, ROWS_AT_ONCE if packs else rows_a_pass)):
+                for batch in batches(dataset, part, packs):
+                    total += float(loss(batch.ids, batch.targets, **batch.options)) * batch.targets_count
                 if on_rows:
                     on_rows(len(part))
     return float(world.sum([total])[0])
 
 
-def language_loss(model: Any, ids: Any, targets: Any) -> Tensor:
-    """The next token's cross-entropy, without whatever a subclass's `loss` adds to it for training."""
-    if isinstance(model, LanguageModel) and type(model).loss is not LanguageModel.loss:
+def language_loss(model: Any, ids: Any, targets: Any, **options: Any) -> Tensor:
+    """The next token's cross-entropy, whatever a subclass's `loss` makes of it for training."""
+    if isinstance(model, LanguageModel) and not has_stock_loss(model):
         with contextlib.suppress(NotImplementedError, TypeError, AttributeError):  # its forward gives no logits
             return LanguageModel.loss(model, ids, targets)
-    loss: Tensor = model.loss(ids, targets)
+    loss: Tensor = model.loss(ids, targets, **options)
     return loss
 
 
@@ -143,6 +148,6 @@ def scored_bytes(dataset: Dataset, spans: Sequence[Span], tokenizer: Tokenizer, 
         return max(1, text_bytes - len(tokenizer.decode({*dataset.tokens.read(0, 1).tolist()} - markers).encode()))
     if dataset.has_conversations and tokenizer.chat_template:
         markers.add(ChatFormat(tokenizer).stop_token)
-    batches = (dataset.batch(spans[first : first + ROWS_AT_ONCE]) for first in range(0, len(spans), ROWS_AT_ONCE))
-    texts = (tokenizer.decode(t for t in targets.ravel().tolist() if t not in markers) for _, targets in batches)
+    padded = (dataset.batch(spans[first : first + ROWS_AT_ONCE]) for first in range(0, len(spans), ROWS_AT_ONCE))
+    texts = (tokenizer.decode(t for t in targets.ravel().tolist() if t not in markers) for _, targets in padded)
     return max(1, sum(len(text.encode()) for text in texts))

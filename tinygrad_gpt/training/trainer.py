@@ -75,6 +75,8 @@ def train(
 ) -> Run:
     """Train `model`, which needs only `loss(ids, targets)`, in place. With None, the recipe's [model] is built.
 
+    Your model comes back in the mode that it was in, and one that is built here in eval mode.
+
     text: files and folders of text or of tokens; by default the recipe's
     out: the run's folder; by default runs/<date and time>
     resume: go on from the latest checkpoint in `out`; give the model and the optimizer again if they were your own
@@ -122,6 +124,8 @@ def train(
         world.check_shared(folder)
         usual_device = resuming.last_device(folder) if stored and model is None else None
         setup = Setup(folder, recipe, model, world, console, device or usual_device, optimizer)
+        modes = {} if model is None else {module: module._training for module in model.modules()}
+        stack.callback(lambda: setup.model is None or _set_modes(setup.model, modes))
         if stored:
             sets = setup.resume(stored, device is not None)
         else:
@@ -135,6 +139,12 @@ def train(
     if stopped_by:  # the caller's program is to end, as it would have at once
         raise KeyboardInterrupt if stopped_by == signal.SIGINT else SystemExit(128 + stopped_by)
     return run
+
+
+def _set_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
+    """Each layer gets back the mode that it came with. A new layer gets the model's, and a new model is to be used."""
+    for module in model.modules():
+        module.training = modes.get(module, modes.get(model, False))
 
 
 def _with_text(recipe: Recipe | Source, text: Source | Sequence[Source] | None) -> Recipe:
@@ -156,6 +166,7 @@ def _take_steps(
     ):
         loop = Loop(stepper, sets[1], setup.tokenizer, setup.folder, console)
         loop.callbacks = callbacks
+        stepper.may_pack = loop.scores_own_loss = setup.format != 1
         loop.restore()
         if first_step := loop.step:
             console.note(f"Resuming after step {loop.step} of {recipe.train.steps}.")

@@ -9,6 +9,7 @@ from typing import Any
 
 from tinygrad_gpt.backend import array_module, device_of, is_float
 from tinygrad_gpt.models import LanguageModel
+from tinygrad_gpt.tensor.tensor import now
 from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.text.batches import Dataset, Span, count_targets
 from tinygrad_gpt.text.terminal import quoted
@@ -27,6 +28,8 @@ LONG_EVALUATION = 1e12  # parameters times tokens: many seconds on a CPU
 
 
 class Loop:
+    scores_own_loss = True  # a run of format 1 goes on with the next token's, which its best checkpoint was chosen by
+
     def __init__(self, stepper: Stepper, held_out: Dataset, tokenizer: Tokenizer, folder: Path, console: Console):
         self.stepper, self.held_out, self.tokenizer, self.console = stepper, held_out, tokenizer, console
         self.model, self.world, self.settings = stepper.model, stepper.world, stepper.recipe.train
@@ -46,7 +49,14 @@ class Loop:
     def restore(self) -> None:
         """Go to the latest checkpoint, if there is one, and finish whatever a crash cut short."""
         if step := self.world.from_first(lambda: max(self.checkpoints.steps(), default=0)):
-            progress = self.checkpoints.restore(step, self.model, self.stepper.optimizers)
+            self.model.load_state_dict((progress := self.checkpoints.read(step))["model"])
+            with self.stepper.following_changes(step):  # those that callbacks had made
+                for name, parameter in self.model.named_parameters() if "frozen" in progress else ():
+                    parameter.requires_grad = name not in progress["frozen"]
+            if len(progress["optimizers"]) != len(self.stepper.optimizers):
+                raise ValueError("the run has other optimizers than the recipe builds; pass its own as `optimizer`")
+            for optimizer, saved in zip(self.stepper.optimizers, progress["optimizers"], strict=True):
+                optimizer.load_state_dict(saved)
             self.step = self.saved_step = step
             self.best_step, self.best_loss = progress["best_step"], progress["best_loss"] or math.inf
             self.latest_loss = progress.get("latest_loss") or self.best_loss
@@ -94,18 +104,18 @@ class Loop:
             self.console.note(f"step 1/{self.settings.steps}: loss {rows[0]['loss']:.4f}")
         # Weights that give no finite loss must never replace a checkpoint that did.
         healthy = not self.skipped_in_a_row
-        if evaluate and count_targets(self.sampled_spans):
-            compared, row["val_loss"] = self.evaluate(whole=finished)
+        if evaluate := evaluate and bool(count_targets(self.sampled_spans)):
+            self.latest_loss, row["val_loss"] = self.evaluate(whole=finished)
+        if self.callbacks and self.call_back(row) and evaluate:  # the score is that of the weights that are saved
+            self.latest_loss, row["val_loss"] = self.evaluate(whole=finished)
+        if evaluate:
             healthy = math.isfinite(row["val_loss"]) and (healthy or finished)
             self.console.note(
                 f"step {self.step}/{self.settings.steps}: loss {row['loss']:.4f}, held-out loss {row['val_loss']:.4f}"
             )
-            if healthy and compared < self.best_loss:
-                self.best_step, self.best_loss, save = self.step, compared, True
-            self.latest_loss = compared
-        if self.callbacks:
-            self.call_back(row)
-            save |= self.stopping
+            if healthy and self.latest_loss < self.best_loss:
+                self.best_step, self.best_loss, save = self.step, self.latest_loss, True
+        save |= self.stopping
         healthy = healthy and (not save or self.weights_are_finite())
         self.write(rows, save and healthy)
         if self.skipped_in_a_row >= self.settings.max_skipped or (finished and not healthy):
@@ -115,17 +125,25 @@ class Loop:
                 f"{self.step}. {self.what_is_kept()} Try a lower --lr, or more warm-up"
             )
 
-    def call_back(self, row: Row) -> None:
+    def call_back(self, row: Row) -> bool:
+        """Gives whether the callbacks wrote to the model's weights."""
         progress = Progress(self.step, self.model, self.stepper.optimizers, row, self.folder, self.world.rank)
-        for callback in self.callbacks:
-            callback(progress)
-        self.stopping = bool(self.world.sum([progress.stopping])[0])  # one rank's wish stops them all
+        before = now()
+        with self.stepper.following_changes(self.step):
+            for callback in self.callbacks:
+                callback(progress)
+            if progress.model is not self.model or progress.metrics is not row:
+                raise ValueError("a callback cannot replace progress.model or progress.metrics; change them in place")
+            self.stepper.optimizers = list(progress.optimizers)
+        wrote = any(tensor.version.changed > before for tensor in self.model.named_state().values())
+        self.stopping, wrote = map(bool, self.world.sum([progress.stopping, wrote]))  # one rank speaks for all
         self.clock = time.perf_counter()
+        return wrote
 
     def read_outcomes(self) -> list[Row]:
         values = [(float(outcome.loss), float(outcome.grad_norm)) for outcome in self.unread]  # waits for the device
-        now = time.perf_counter()
-        speed = round(sum(outcome.tokens for outcome in self.unread) / (now - self.clock), 1)
+        moment = time.perf_counter()
+        speed = round(sum(outcome.tokens for outcome in self.unread) / (moment - self.clock), 1)
         rows: list[Row] = []
         for step, (outcome, (loss, norm)) in enumerate(
             zip(self.unread, values, strict=True), self.step - len(values) + 1
@@ -140,7 +158,7 @@ class Loop:
                 self.console.note(
                     f"step {step}: not finite (loss {loss:.4g}, gradient norm {norm:.4g}); update skipped"
                 )
-        self.unread, self.clock = [], now
+        self.unread, self.clock = [], moment
         return rows
 
     def evaluate(self, whole: bool) -> tuple[float, float]:
@@ -150,7 +168,7 @@ class Loop:
 
             def total(spans: list[Span]) -> float:
                 rows = math.ceil(self.settings.batch_size / self.world.size)  # the shape that is known to fit
-                return total_loss(self.model, self.held_out, spans, rows, self.world, advance)
+                return total_loss(self.model, self.held_out, spans, rows, self.world, advance, self.scores_own_loss)
 
             sampled, others = total(self.sampled_spans), total(rest)
         count = count_targets(self.sampled_spans)
@@ -179,7 +197,8 @@ class Loop:
     def progress(self) -> dict[str, Any]:
         losses = {"best_loss": self.best_loss, "latest_loss": self.latest_loss}
         finite = {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
-        return {"step": self.step, "seed": self.settings.seed, "best_step": self.best_step, **finite}
+        frozen = [name for name, parameter in self.model.named_parameters() if not parameter.requires_grad]
+        return {"step": self.step, "seed": self.settings.seed, "best_step": self.best_step, "frozen": frozen, **finite}
 
     def what_is_kept(self) -> str:
         return f"The checkpoint of step {self.saved_step} is intact." if self.saved_step else "There is no checkpoint."

@@ -1,6 +1,8 @@
 """One training step: gradients over all passes and ranks, clipping, and the update."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +16,11 @@ from tinygrad_gpt.tensor.operation import is_ours
 from tinygrad_gpt.tensor.pending import computed
 from tinygrad_gpt.text.batches import Dataset, count_targets
 from tinygrad_gpt.training.memory import takes_whole_passes
+from tinygrad_gpt.training.packing import Batch, batches, can_pack
 from tinygrad_gpt.training.parallel import World
 from tinygrad_gpt.training.recipe import Recipe
 from tinygrad_gpt.training.recipe.building import trainable
-from tinygrad_gpt.training.recipe.optimizers import build_optimizers, build_schedule
+from tinygrad_gpt.training.recipe.optimizers import build_optimizers, build_schedule, groups_of
 
 Logged = list[tuple[str, Tensor | float, float]]  # from the layers: a name, a value, and its pass's share
 
@@ -32,24 +35,17 @@ class Outcome(NamedTuple):
     logged: Logged
 
 
-class Pass(NamedTuple):
-    ids: Array
-    targets: Array
-    first_row: int
-    share: float  # of the step's targets
-
-
 class Stepper:
+    may_pack = True  # not in a run of format 1, whose dropout must fall on the same values as before
+
     def __init__(
         self, model: Any, data: Dataset, recipe: Recipe, world: World, optimizer: optim.Optimizer | None = None
     ) -> None:
         self.model, self.data, self.recipe, self.world = model, data, recipe, world
-        self.parameters = trainable(model)
-        self.optimizers = [optimizer] if optimizer else build_optimizers(model, recipe)
-        self.schedules = [build_schedule(optimizer, recipe) for optimizer in self.optimizers]
-        self.lr = optimizer.param_groups[0]["initial_lr"] if optimizer else recipe.optimizer.lr or 0.0
+        self.parameters, self.packs = trainable(model), can_pack(model, data)
+        self.recipes_optimizers = [] if optimizer else build_optimizers(model, recipe)
+        self.optimizers = [optimizer] if optimizer else list(self.recipes_optimizers)
         self.learn = capture(self._learn)
-        self.learn.is_the_librarys = all(is_ours(getattr(each.step, "__func__", None)) for each in self.optimizers)
         self.slow_paths: dict[str, None] = {}  # why a GPU's fast paths were not taken
         self._told = 0
         model.zero_grad()
@@ -59,20 +55,40 @@ class Stepper:
         settings = self.recipe.train
         rows = settings.batch_size * settings.accumulate
         spans = self.data.training_spans(settings.seed, (step - 1) * rows, rows)
-        all_targets, passes = max(1, count_targets(spans)), []
-        for mine in self._own_passes():
-            if targets := count_targets(part := spans[mine.start : mine.stop]):
-                # A pass counts by its real targets, so that the sum is the mean over the whole batch.
-                passes.append(Pass(*self.data.batch(part), mine.start, targets / all_targets))
-        for schedule in self.schedules:
-            schedule.go_to(step - 1)
+        passes = [
+            batch._replace(first_row=mine.start + batch.first_row)
+            for mine in self._own_passes()
+            for batch in batches(self.data, spans[mine.start : mine.stop], self.packs and self.may_pack)
+        ]
+        for optimizer in self.optimizers:
+            self.schedule = build_schedule(optimizer, self.recipe)
+            self.schedule.go_to(step - 1)
+        self.learn.is_the_librarys = all(is_ours(getattr(each.step, "__func__", None)) for each in self.optimizers)
+        # On the CPU, examples give each step other shapes, so no recording would ever be replayed.
+        learn = self.learn if self.data.examples is None or self.parameters[0].device != "cpu" else self._learn
         # What is not finite is caught in the step.
         with tf32(settings.tf32), np.errstate(all="ignore"), noting_slow_paths(self.slow_paths):
-            loss, norm, logged = self.learn(step, passes)
-        tokens = sum(span.stop - span.start - 1 for span in spans)
-        return Outcome(
-            computed(loss._data), computed(norm._data), self.lr * self.schedules[0].factor(step - 1), tokens, logged
-        )
+            loss, norm, logged = learn(step, passes, count_targets(spans))
+        lr = groups_of(self.optimizers)[-1 if self.optimizers == self.recipes_optimizers else 0]["lr"]
+        return Outcome(computed(loss._data), computed(norm._data), lr, sum(span.length for span in spans), logged)
+
+    @contextlib.contextmanager
+    def following_changes(self, step: int) -> Iterator[None]:
+        """The steps after `step` go on from what the block does to the model and to `optimizers`."""
+        rates, before = [(group, group["lr"]) for group in groups_of(self.optimizers)], set(self.parameters)
+        yield
+        for group in (group for group, lr in rates if group["lr"] != lr):  # the schedule goes on from the new rate
+            group["initial_lr"] = group["lr"] / (self.schedule.factor(step) or 1)
+        self.parameters, self.packs = trainable(self.model), can_pack(self.model, self.data)
+        held = {parameter for group in groups_of(self.optimizers) for parameter in group["params"]}
+        if self.optimizers == self.recipes_optimizers and held == before != set(self.parameters):
+            self.recipes_optimizers = build_optimizers(self.model, self.recipe, self.optimizers)
+            self.optimizers = list(self.recipes_optimizers)
+        elif not self.optimizers or set(self.parameters) - before - held:
+            raise ValueError(
+                "a callback has left a trainable weight with no optimizer, so it would not be trained; "
+                "give it to one with progress.optimizers[0].add_param_group({'params': weights})"
+            )
 
     def new_notes(self) -> list[str]:
         """Lines for the user, each given once: why a fast path of the GPU was not taken."""
@@ -93,13 +109,14 @@ class Stepper:
             return passes[world.rank :: world.size]
         return list(map(world.share, passes))
 
-    def _learn(self, step: int, passes: list[Pass]) -> tuple[Tensor, Tensor, Logged]:
+    def _learn(self, step: int, passes: list[Batch], all_targets: int) -> tuple[Tensor, Tensor, Logged]:
         self._clear_gradients()
         loss = zeros((), dtype=wide_dtype(self.parameters[0].dtype), device=self.parameters[0].device)
         logged: Logged = []
-        for ids, targets, first_row, share in passes:
+        for ids, targets, options, first_row, count in passes:
+            share = count / all_targets  # so that the sum over the passes is the mean over the whole batch
             with random.seeded(self.recipe.train.seed, step, first_row), collect() as extras:
-                mean = self.model.loss(ids, targets)
+                mean = self.model.loss(ids, targets, **options)
                 total = extras.added_to(mean)
                 (total if share == 1 else total * share).backward()
             loss = loss + (mean.detach() if share == 1 else mean.detach() * share).reshape(()).to(loss.dtype)

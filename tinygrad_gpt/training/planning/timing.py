@@ -36,7 +36,7 @@ def seconds_a_step(model: nn.Module, data: Dataset, recipe: Recipe, world: World
     still = recipe.replace({f"optimizer.{name}": 0.0 for name in ("lr", "hidden_lr", "embedding_lr", "head_lr")})
     buffers = {name: nn.Buffer(value) for name, value in model.named_state().items() if isinstance(value, nn.Buffer)}
     stepper, seconds = Stepper(model, data, still, world), list[float]()
-    steps = itertools.cycle(_typical_steps(data, recipe))
+    steps = itertools.cycle(_typical_steps(data, recipe, stepper.packs))
     while world.from_first(lambda: len(seconds) < 2 or sum(seconds[1:]) < allowance):
         start = time.perf_counter()
         with memory.with_advice(recipe.train.batch_size, recipe.train.accumulate):
@@ -48,12 +48,12 @@ def seconds_a_step(model: nn.Module, data: Dataset, recipe: Recipe, world: World
     return statistics.median(seconds[SLOW_STEPS:] or seconds[1:])  # a moment of other work must not shorten the run
 
 
-def _typical_steps(data: Dataset, recipe: Recipe) -> list[int]:
+def _typical_steps(data: Dataset, recipe: Recipe, packs: bool = False) -> list[int]:
     """Examples differ in length, and a large model has time for only a few trial steps, so those must be average."""
     rows, steps = recipe.train.batch_size, range(1, 65)
     if data.examples is None or recipe.train.accumulate > 1:
         return list(steps)
     batches = {step: data.training_spans(recipe.train.seed, (step - 1) * rows, rows) for step in steps}
-    lengths = {step: max(span.stop - span.start for span in spans) for step, spans in batches.items()}
+    lengths = {step: (sum if packs else max)(span.length for span in spans) for step, spans in batches.items()}
     mean = statistics.fmean(lengths.values())
     return sorted(sorted(steps, key=lambda step: abs(lengths[step] - mean))[:16])

@@ -1,5 +1,7 @@
 """The optimizers and schedules that a recipe asks for."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from tinygrad_gpt import nn, optim
@@ -27,7 +29,14 @@ def parameter_roles(model: nn.Module, decay_stacked: bool = False) -> dict[str, 
     return roles
 
 
-def build_optimizers(model: nn.Module, recipe: Recipe) -> list[optim.Optimizer]:
+def groups_of(optimizers: Sequence[optim.Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def build_optimizers(
+    model: nn.Module, recipe: Recipe, earlier: Sequence[optim.Optimizer] = ()
+) -> list[optim.Optimizer]:
+    """They take over the options and the state that `earlier` ones have for the same weights."""
     settings = recipe.optimizer
     rates = {"hidden": settings.hidden_lr, "embedding": settings.embedding_lr, "head": settings.head_lr}
     rates["stacked"] = settings.hidden_lr if settings.name == "adamw" else None  # Muon takes only matrices
@@ -47,6 +56,11 @@ def build_optimizers(model: nn.Module, recipe: Recipe) -> list[optim.Optimizer]:
         optimizers.append(optim.Muon([groups.pop("hidden")], momentum=settings.momentum, adjust_lr_fn=scaling))
     if groups:
         optimizers.append(optim.AdamW(list(groups.values()), betas=settings.betas, eps=settings.eps))
+    for new, old in ((new, old) for new in optimizers for old in earlier if type(new) is type(old)):
+        for group, before in itertools.product(new.param_groups, old.param_groups):
+            if shared := set(group["params"]) & set(before["params"]):
+                group.update(before, params=group["params"])
+                new.state.update({weight: old.state[weight] for weight in shared if weight in old.state})
     return optimizers
 
 

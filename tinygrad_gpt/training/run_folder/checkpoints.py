@@ -73,8 +73,8 @@ class Checkpoints:
         for path in {*self.folder.glob(".*partial*"), *map(self.path, self.steps())} - {latest, best}:
             writing.remove(path)
 
-    def restore(self, step: int, model: nn.Module, optimizers: Sequence[optim.Optimizer]) -> dict[str, Any]:
-        """Load the weights and the optimizers' state, and give the `progress` that was saved."""
+    def read(self, step: int) -> dict[str, Any]:
+        """The `progress` that was saved, with the "model" and the "optimizers" as state dicts."""
         import safetensors.numpy
 
         path = self.path(step)
@@ -82,7 +82,7 @@ class Checkpoints:
             progress = read_object(path / STATE)
             version = progress.pop("format")
             if version == FORMAT:
-                state = _unpack(progress.pop("state"), safetensors.numpy.load_file(path / ARRAYS))
+                progress |= _unpack(progress.pop("state"), safetensors.numpy.load_file(path / ARRAYS))
         except (FileNotFoundError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
             remedy = f"there is no earlier one, so start a new run from its weights with --init {quoted(self.run)}"
             if any(other < step for other in self.steps()):
@@ -90,9 +90,6 @@ class Checkpoints:
             raise ValueError(f"{path} is damaged ({error}); {remedy}") from None
         if version != FORMAT:
             raise ValueError(f"{path} is a checkpoint of format {version}, not {FORMAT}; upgrade tinygrad_gpt")
-        model.load_state_dict(state["model"])
-        for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
         return progress
 
 
