@@ -99,13 +99,15 @@ def test_a_captured_step_gives_fresh_values():
 
 
 @pytest.mark.parametrize("way", ["add_loss", "attribute"])
-def test_the_held_out_loss_is_the_language_loss_alone(run, tmp_path, way):
+def test_the_held_out_loss_is_the_models_own_and_evaluate_gives_the_next_tokens(run, tmp_path, way):
     (held_out := tmp_path / "held-out.txt").write_text(tiny.TEXT[:17])
     result = run("a", tiny.recipe(steps=1, held_out_text=[held_out]), model_with(way))
     ids = np.array([list(tiny.TEXT[:17].encode())])[:, :17]
     with no_grad():
         alone = LanguageModel.loss(result.model, ids[:, :-1], ids[:, 1:]).item()
-    assert result.val_loss == pytest.approx(evaluate(result.model, held_out).loss) == pytest.approx(alone, abs=0.05)
+        own = result.model.loss(ids[:, :-1], ids[:, 1:]).item()
+    assert (result.val_loss, evaluate(result.model, held_out).loss) == pytest.approx((own, alone), abs=0.05)
+    assert (own > alone + 0.3) == (way == "attribute")
 
 
 @pytest.mark.parametrize("way", ["loss", "captured", "recomputed", "grad", "frozen", "forward", "written"])

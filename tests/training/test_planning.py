@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from tests.training import tiny
-from tinygrad_gpt.models import load_model
+from tinygrad_gpt import reference
+from tinygrad_gpt.models import GPT2, load_model
 from tinygrad_gpt.text.batches import Dataset
-from tinygrad_gpt.training import Recipe, evaluate, planning, trainer
+from tinygrad_gpt.training import Recipe, evaluate, planning, setup, trainer
 from tinygrad_gpt.training.planning import rule, timing
 
 OPEN = Recipe().replace(plot=False, sample_tokens=0)
@@ -97,6 +98,25 @@ def test_the_trial_steps_have_examples_of_average_length():
     data = Dataset(np.zeros(lengths.sum()), 128, np.stack([starts, starts + 1, starts + lengths], axis=1))
     spans = [data.training_spans(0, step - 1, 1)[0] for step in timing._typical_steps(data, OPEN.replace(batch_size=1))]
     assert {span.stop - span.start for span in spans} == {50}
+
+
+@pytest.mark.parametrize(
+    ("faster", "given", "own", "dtype"),
+    [
+        (True, None, False, "bfloat16"),
+        (False, None, False, "auto"),
+        (True, "float32", False, "float32"),
+        (True, None, True, "auto"),
+    ],
+)
+def test_minutes_choose_bfloat16_where_the_cpu_makes_it_faster(run, monkeypatch, faster, given, own, dtype):
+    monkeypatch.setattr(setup, "bfloat16_is_faster", lambda: faster)
+    monkeypatch.setattr(setup, "WIDE_ENOUGH_FOR_BFLOAT16", 16)
+    model = GPT2.from_preset("mini", **tiny.SHAPE) if own else None
+    with reference():  # bfloat16's kernels take long to compile, and have their own tests
+        result = run("a", OPEN.replace(dtype=given), model, minutes=0.5)
+    assert Recipe.load(result.folder / "recipe.toml").train.dtype == dtype
+    assert result.model.dtype == dtype.replace("auto", "float32")
 
 
 def test_a_module_of_ones_own_gets_only_its_steps(run):

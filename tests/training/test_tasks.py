@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from tests.models.families import byte_model, tiny
+from tests.models.families import KINDS, byte_model, tiny
 from tests.text.sentencepiece import START, sentencepiece
-from tinygrad_gpt import reference
+from tinygrad_gpt import randn, reference
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.training import likelihood
@@ -46,6 +46,22 @@ def test_choices(hooked, tmp_path):
         result = evaluate_task(model, saved(tmp_path, *records), "choices")
         assert (result.accuracy, result.accuracy_norm) == ((best == gold).mean(), (best_norm == gold).mean())
         assert (result.examples, result.cut) == (12, 7)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "windowed", "biased"])
+def test_a_question_is_read_once_and_each_choice_scores_as_it_does_alone(kind, monkeypatch):
+    model, read = byte_model(kind if kind in KINDS else "llama"), []
+    for block in () if kind in KINDS else model.blocks:
+        block.attention.window, block.attention.distance_bias = (30, None) if kind == "windowed" else (None, randn(64))
+    queries, before_head = ["x" * length + "?" for length in (0, 5, 20)], likelihood._before_head
+    monkeypatch.setattr(likelihood, "_before_head", lambda model, rows: read.extend(rows) or before_head(model, rows))
+    requests = [
+        each for query in queries for each in _requests(Question(query, WORDS, 0, ""), model.tokenizer, 64, False)
+    ]
+    found, _ = likelihood.log_likelihoods(model, requests)
+    assert found == pytest.approx([score(model, query, f" {word}") for query in queries for word in WORDS], rel=1e-4)
+    if kind in KINDS and not any(block.attention.window for block in model.blocks):
+        assert sum(len(row.tokens) for row in read) == len("".join([*queries, *WORDS * 3]).encode())
 
 
 def test_lambada_needs_every_token_of_the_last_word(tmp_path, cli):

@@ -101,6 +101,15 @@ def prepare_folder(data: DataSettings, out: Path, console: Console) -> Corpus:
 
 
 @contextmanager
+def opened_corpus(data: DataSettings, console: Console, tokenizer: Tokenizer) -> Iterator[Corpus]:
+    """Token files as they are, or the tokens of a text, which last as long as the block."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        if not (given_tokens := are_tokens(data.text)):
+            prepare(data, Path(folder), console, tokenizer)
+        yield open_with_tokenizer(data, console, tokenizer) if given_tokens else open_tokens([folder])
+
+
+@contextmanager
 def _python_help() -> Iterator[list[TextFile]]:
     """English that is there without a download."""
     from pydoc_data.topics import topics

@@ -4,10 +4,8 @@ import contextlib
 import functools
 import itertools
 import math
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,10 +20,9 @@ from tinygrad_gpt.text import ByteTokenizer, Tokenizer
 from tinygrad_gpt.text.batches import Dataset, Span, count_targets
 from tinygrad_gpt.text.chat import ChatFormat
 from tinygrad_gpt.text.sources import Source, as_sources
-from tinygrad_gpt.text.token_files import open_tokens
 from tinygrad_gpt.training.console import Console
-from tinygrad_gpt.training.data import are_tokens, describe_examples, open_with_tokenizer, prepare
-from tinygrad_gpt.training.packing import batches, can_pack, has_stock_loss
+from tinygrad_gpt.training.data import describe_examples, opened_corpus
+from tinygrad_gpt.training.packing import can_pack, has_stock_loss, passes_of
 from tinygrad_gpt.training.parallel import World
 from tinygrad_gpt.training.recipe.building import DEFAULT_CONTEXT, check_vocabulary, tokenizer_for
 from tinygrad_gpt.training.recipe.settings import DataSettings
@@ -66,10 +63,7 @@ def evaluate(
     data = DataSettings(
         sources, encoding=encoding, field=field, special=special, ignore_fields=as_sources(ignore_fields)
     )
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        if not (given_tokens := are_tokens(sources)):
-            prepare(data, Path(folder), console, tokenizer)
-        corpus = open_with_tokenizer(data, console, tokenizer) if given_tokens else open_tokens([folder])
+    with opened_corpus(data, console, tokenizer) as corpus:
         window = checked_window(model, window, corpus.longest_example)
         if not 1 <= (stride := window if stride is None else stride) <= window:
             raise ValueError(f"the stride must be from 1 to the window of {window}; got {stride}")
@@ -123,7 +117,7 @@ def total_loss(
         lengths = (lambda span: span.length) if dataset.examples is None else (lambda span: 0)
         for _, alike in itertools.groupby(spans[mine.start : mine.stop], lengths):
             while part := list(itertools.islice(alike, ROWS_AT_ONCE if packs else rows_a_pass)):
-                for batch in batches(dataset, part, packs):
+                for batch in passes_of(dataset, part, packs):
                     total += float(loss(batch.ids, batch.targets, **batch.options)) * batch.targets_count
                 if on_rows:
                     on_rows(len(part))

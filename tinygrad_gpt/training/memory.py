@@ -12,6 +12,7 @@ from tinygrad_gpt.analysis.anatomy import optimizer_bytes, values_kept
 from tinygrad_gpt.backend import as_dtype, free_memory, host, peak_memory
 from tinygrad_gpt.models.config import setting
 from tinygrad_gpt.nn.recomputation import blocks_of
+from tinygrad_gpt.training.packing import PACKED_TOKENS
 from tinygrad_gpt.training.parallel import World
 from tinygrad_gpt.training.recipe import Recipe
 from tinygrad_gpt.training.recipe.building import trainable
@@ -92,13 +93,16 @@ def check_rows(recipe: Recipe) -> None:
         )
 
 
-def check(model: nn.Module, recipe: Recipe, value_bytes: int, room: float, ranks: int, device: str = "cpu") -> float:
+def check(
+    model: nn.Module, recipe: Recipe, value_bytes: int, room: float, ranks: int, device: str, packs: bool
+) -> float:
     """The estimate, if it fits in `room`."""
     settings = recipe.train
     need = estimate(model, recipe, value_bytes, settings.recompute, device)
 
     def rows_at_once(size: int, passes: int) -> int:
-        return size if takes_whole_passes(device, passes, ranks) else math.ceil(size / ranks)
+        rows = size if takes_whole_passes(device, passes, ranks) else math.ceil(size / ranks)
+        return min(rows, math.ceil(PACKED_TOKENS / (settings.context or 1))) if packs else rows
 
     total = need.total(rows_at_once(settings.batch_size, settings.accumulate))
     if total <= room or not settings.check_memory:

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_gpt import nn
 from tinygrad_gpt.generation.cache_safety import is_plain, why_not_cached
 from tinygrad_gpt.models import LanguageModel
 from tinygrad_gpt.models.patches import patches
+from tinygrad_gpt.nn.attention import SelfAttention
+from tinygrad_gpt.nn.history import LooksBack
 from tinygrad_gpt.text.batches import Dataset, Span, count_targets
+from tinygrad_gpt.text.token_files import Corpus
 
 PACKED_TOKENS = 512  # enough for the products to run at full speed. A longer row would only keep more activations
 
@@ -32,16 +34,16 @@ def follows_masks(model: Any) -> bool:
     modules = model.modules()
     if not isinstance(model, LanguageModel) or not is_plain(modules) or why_not_cached(modules) or patches():
         return False
-    mixing = [x for x in modules if isinstance(x, nn.MultiHeadAttention | nn.GroupedQueryAttention | nn.History)]
+    mixing = [x for x in modules if isinstance(x, SelfAttention | LooksBack)]
     return len(mixing) == model.cache_shape()[0]  # any other was added later, and is called with no mask
 
 
-def can_pack(model: Any, data: Dataset) -> bool:
+def can_pack(model: Any, data: Dataset | Corpus) -> bool:
     """Only on the CPU, since the fast attention of a GPU takes no mask."""
     return data.examples is not None and has_stock_loss(model) and model.device == "cpu" and follows_masks(model)
 
 
-def batches(data: Dataset, spans: Sequence[Span], packs: bool) -> Iterator[Batch]:
+def passes_of(data: Dataset, spans: Sequence[Span], packs: bool) -> Iterator[Batch]:
     """What to call the loss on: these rows padded to one length, or else as few packed rows as hold them in order."""
     first = 0
     while first < len(spans):

@@ -21,6 +21,7 @@ from tinygrad_gpt.text.tokenizer import ending_with
 from tinygrad_gpt.text.writing import replacing
 from tinygrad_gpt.training import data, held_out, memory, run_folder
 from tinygrad_gpt.training.console import Console
+from tinygrad_gpt.training.packing import can_pack
 from tinygrad_gpt.training.parallel import World
 from tinygrad_gpt.training.planning import Planner, steps_of
 from tinygrad_gpt.training.recipe import Recipe, building
@@ -203,9 +204,12 @@ class Setup:
                     "the optimizer holds none of this model's trainable parameters, so nothing would be learned; "
                     "build it from model.parameters()"
                 )
+        if self.planner and not self.own["model"] and self.world.from_first(lambda: self._gains_from_bfloat16(model)):
+            self.recipe = self.planner.filled(self.recipe, {"train.dtype": "bfloat16"})
         dtype = self._dtype()
         value_bytes = (as_dtype(dtype) if dtype else model.parameters()[0].dtype).itemsize
-        needed = memory.check(model, self.recipe, value_bytes, room, self.world.size, self.device)
+        packs = self.format != 1 and self.device == "cpu" and can_pack(model, corpus)
+        needed = memory.check(model, self.recipe, value_bytes, room, self.world.size, self.device, packs)
         sets = held_out.datasets(corpus, next(iter(named), None), self.recipe, cut=self.format == 1)
         if self.model is None:
             self.model = building.new_model(self.recipe, self.tokenizer)
@@ -236,6 +240,12 @@ class Setup:
             return self.recipe.train.dtype
         return None if self.device == "cpu" else "bfloat16" if supports_bfloat16(self.device) else "float32"
 
+    def _gains_from_bfloat16(self, model: nn.Module) -> bool:
+        is_open = (
+            self.recipe.train.dtype == "auto" and self.device == "cpu" and model.parameters()[0].dtype == "float32"
+        )
+        return is_open and (setting(model, "embed_dim") or 0) >= WIDE_ENOUGH_FOR_BFLOAT16 and bool(bfloat16_is_faster())
+
     def _describe(self, corpus: Corpus, training: Dataset, needed: float) -> None:
         settings, note, sources = self.recipe.train, self.console.note, self.recipe.data.text
         total, trained = self.model.num_parameters(), sum(p.size for p in building.trainable(self.model))
@@ -258,6 +268,5 @@ class Setup:
         if isinstance(self.model, LanguageModel) and (reason := why_no_model_folder(self.model)):
             say = warnings.warn if self.console.quiet and not self.world.rank else note
             say(f"This run will save only weights, which load_model cannot open: {reason}.")
-        is_open = settings.dtype == "auto" and self.device == "cpu" and self.model.parameters()[0].dtype == "float32"
-        if is_open and (setting(self.model, "embed_dim") or 0) >= WIDE_ENOUGH_FOR_BFLOAT16 and bfloat16_is_faster():
+        if self._gains_from_bfloat16(self.model):
             note("On this CPU, a new run would be faster with --set train.dtype=bfloat16.")

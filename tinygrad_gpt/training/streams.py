@@ -1,16 +1,13 @@
 """The batches of `train`, for a loop of one's own."""
 
 import itertools
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_gpt.text import Tokenizer
 from tinygrad_gpt.text.sources import Source, as_sources
-from tinygrad_gpt.text.token_files import open_tokens
 from tinygrad_gpt.training import data, held_out
 from tinygrad_gpt.training.console import Console
 from tinygrad_gpt.training.recipe import Recipe
@@ -38,12 +35,7 @@ def batches(
 
 
 def _stream(recipe: Recipe, tokenizer: Tokenizer) -> Iterator[Batch]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        if data.are_tokens(recipe.data.text):
-            corpus = data.open_with_tokenizer(recipe.data, Console(quiet=True), tokenizer)
-        else:
-            data.prepare(recipe.data, Path(folder), Console(quiet=True), tokenizer)
-            corpus = open_tokens([folder])
+    with data.opened_corpus(recipe.data, Console(quiet=True), tokenizer) as corpus:
         rows, _ = held_out.datasets(corpus, None, recipe, cut=False)
         for first in itertools.count(0, recipe.train.batch_size):
             yield rows.batch(rows.training_spans(recipe.train.seed, first, recipe.train.batch_size))

@@ -67,7 +67,7 @@ def evaluate_task(
     if cut:
         console.note(f"{cut:,} of {len(questions):,} examples lose the start of their context, to fit {window} tokens.")
     fitted = [request._replace(ids=request.ids[-window - 1 :]) for some in requests for request in some]
-    with console.bar("Evaluating", sum(len(request.ids) for request in fitted)) as advance:
+    with console.bar("Evaluating", sum(request.scored for request in fitted)) as advance:
         scores, greedy = log_likelihoods(model, fitted, advance)
     if np.isnan(scores).any():
         raise FloatingPointError("the model's logits hold NaN, so it has no score; take an earlier checkpoint")

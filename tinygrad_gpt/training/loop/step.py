@@ -16,7 +16,7 @@ from tinygrad_gpt.tensor.operation import is_ours
 from tinygrad_gpt.tensor.pending import computed
 from tinygrad_gpt.text.batches import Dataset, count_targets
 from tinygrad_gpt.training.memory import takes_whole_passes
-from tinygrad_gpt.training.packing import Batch, batches, can_pack
+from tinygrad_gpt.training.packing import Batch, can_pack, passes_of
 from tinygrad_gpt.training.parallel import World
 from tinygrad_gpt.training.recipe import Recipe
 from tinygrad_gpt.training.recipe.building import trainable
@@ -58,7 +58,7 @@ class Stepper:
         passes = [
             batch._replace(first_row=mine.start + batch.first_row)
             for mine in self._own_passes()
-            for batch in batches(self.data, spans[mine.start : mine.stop], self.packs and self.may_pack)
+            for batch in passes_of(self.data, spans[mine.start : mine.stop], self.packs and self.may_pack)
         ]
         for optimizer in self.optimizers:
             self.schedule = build_schedule(optimizer, self.recipe)

@@ -50,7 +50,7 @@ class Planner:
         """The FLOPs that all ranks together can spend."""
         self.flops = float(self.world.sum([timing.flops_a_second(device, dtype)])[0]) * EFFICIENCY * self.seconds
 
-    def _filled(self, recipe: Recipe, choices: dict[str, Any]) -> Recipe:
+    def filled(self, recipe: Recipe, choices: dict[str, Any]) -> Recipe:
         choices = {key: value for key, value in choices.items() if key not in self.given}
         self.chosen |= choices
         return recipe.replace(choices)
@@ -71,7 +71,7 @@ class Planner:
         vocab_size = recipe.model.get("vocab_size") or rule.vocab_size(size, self.flops)
         share = rule.vocab_sample_bytes(self.seconds) / max(1, size, text.size if size > LONG_TEXT else 0)
         sample = {"data.vocab_sample": float(f"{share:.1e}")} if share < 0.8 else {}
-        return self._filled(recipe, {"data.tokenizer": "bpe", "data.vocab_size": vocab_size, **sample})
+        return self.filled(recipe, {"data.tokenizer": "bpe", "data.vocab_size": vocab_size, **sample})
 
     def with_settings(self, recipe: Recipe, corpus: Corpus, model: Any) -> Recipe:
         """All but the steps. `model` is None if one is yet to be built."""
@@ -91,10 +91,10 @@ class Planner:
             row = _tokens_a_row(
                 corpus, building.resolve(recipe, model, False, corpus.longest_example).train.context or 1
             )
-            recipe = self._filled(recipe, rule.fine_tuning(min(trained, tokens) / row))
+            recipe = self.filled(recipe, rule.fine_tuning(min(trained, tokens) / row))
         if corpus.held_out is None and not recipe.data.held_out_text and HELD_OUT_TO_TRAINED * trained < tokens / 10:
             share = max(HELD_OUT_TO_TRAINED * trained, 512) / tokens
-            recipe = self._filled(recipe, {"data.held_out": min(0.1, float(f"{share:.1e}"))})
+            recipe = self.filled(recipe, {"data.held_out": min(0.1, float(f"{share:.1e}"))})
         return recipe
 
     def _with_new_model(self, recipe: Recipe, corpus: Corpus) -> Recipe:
@@ -103,18 +103,18 @@ class Planner:
         if "preset" not in recipe.model:
             fields = {field.name for field in dataclasses.fields(presets()[rule.FAMILY["model.preset"]][1])}
             fits = fields.issuperset(building.config_changes(recipe))
-            recipe = self._filled(recipe, rule.FAMILY if fits else {"model.preset": building.DEFAULT_PRESET})
+            recipe = self.filled(recipe, rule.FAMILY if fits else {"model.preset": building.DEFAULT_PRESET})
             width, layers = rule.shape(tokens, self.flops)
             heads = _heads(recipe.model, width)
             shape = {"embed_dim": -(-width // (2 * heads)) * 2 * heads, "num_layers": layers, "num_heads": heads}
             shape |= {"num_kv_heads": heads} if fits else {}
-            recipe = self._filled(recipe, {f"model.{name}": value for name, value in shape.items()})
+            recipe = self.filled(recipe, {f"model.{name}": value for name, value in shape.items()})
             if "max_seq_len" not in recipe.model:
                 context = max(rule.context(tokens, self.flops), _context_for_examples(corpus))
-                recipe = self._filled(recipe, {"train.context": context})
+                recipe = self.filled(recipe, {"train.context": context})
         row = _tokens_a_row(corpus, recipe.train.context or building.find_preset(recipe)[1].max_seq_len)
         rows = max(self.world.size, rule.tokens_a_step(tokens, self.flops) // row // recipe.train.accumulate)
-        return self._filled(recipe, {"train.batch_size": rows})
+        return self.filled(recipe, {"train.batch_size": rows})
 
     def _with_optimizer(self, recipe: Recipe, corpus: Corpus, trained: float) -> Recipe:
         config, settings, tokens = building.find_preset(recipe)[1], recipe.train, len(corpus.tokens)
@@ -129,7 +129,7 @@ class Planner:
                 choices["model.embedding_std"] = rule.EMBEDDING_STD
         if not hasattr(config, "dropout"):
             del choices["model.dropout"]
-        return self._filled(recipe, {"optimizer.name": "muon", **choices})
+        return self.filled(recipe, {"optimizer.name": "muon", **choices})
 
     def with_steps(self, recipe: Recipe, model: Any, sets: tuple[Dataset, Dataset]) -> Recipe:
         """As many steps as the time that is left allows, or as the text can feed."""
@@ -154,7 +154,7 @@ class Planner:
                 steps = most
         every = -(-steps // (min(looks, _looks(steps * self.step_seconds)) + 1))
         cadence = {"train.eval_every": every, "train.save_every": every, "train.sample_every": 0}
-        return self._filled(recipe, {"train.steps": steps, **cadence})
+        return self.filled(recipe, {"train.steps": steps, **cadence})
 
     def describe(self, recipe: Recipe) -> str:
         """What it chose, as the keys that --set takes."""
