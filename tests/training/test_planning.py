@@ -12,10 +12,13 @@ from tests.training import tiny
 from tinygrad_gpt import reference
 from tinygrad_gpt.models import GPT2, load_model
 from tinygrad_gpt.text.batches import Dataset
+from tinygrad_gpt.text.token_files import Tokens
 from tinygrad_gpt.training import Recipe, evaluate, planning, setup, trainer
+from tinygrad_gpt.training.parallel import World
 from tinygrad_gpt.training.planning import rule, timing
 
 OPEN = Recipe().replace(plot=False, sample_tokens=0)
+SECONDS_A_STEP = timing.seconds_a_step
 QUIET = ("--device=cpu", "--set=train.plot=false", "--set=train.sample_tokens=0")
 
 
@@ -92,12 +95,16 @@ def test_the_context_fits_the_conversations(cli, tmp_path):
         assert "3 conversations\n" in printed  # and none is cut
 
 
-def test_the_trial_steps_have_examples_of_average_length():
-    lengths = np.resize([10, 50, 90], 64)
+def test_the_time_of_a_step_is_that_of_examples_of_average_length(monkeypatch):
+    lengths, clock = np.resize([11, 51, 91], 60), [0.0]
     starts = np.cumsum(lengths) - lengths
-    data = Dataset(np.zeros(lengths.sum()), 128, np.stack([starts, starts + 1, starts + lengths], axis=1))
-    spans = [data.training_spans(0, step - 1, 1)[0] for step in timing._typical_steps(data, OPEN.replace(batch_size=1))]
-    assert {span.stop - span.start for span in spans} == {50}
+    data = Dataset(
+        Tokens([np.zeros(lengths.sum(), int)]), 128, np.stack([starts, starts + 1, starts + lengths], axis=1)
+    )
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[-1]))
+    model, recipe = tiny.Bigram(), OPEN.replace(batch_size=1)
+    model.embedding.register_forward_hook(lambda _, ids, __: clock.append(clock[-1] + ids[0].size))  # a second a token
+    assert SECONDS_A_STEP(model, data, recipe, World(), 0) == pytest.approx(50, abs=0.5)
 
 
 @pytest.mark.parametrize(

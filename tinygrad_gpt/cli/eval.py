@@ -9,6 +9,16 @@ from typer import Argument, Option
 
 from tinygrad_gpt.cli import options
 
+LINES = {
+    "accuracy": "accuracy       {accuracy:.2%}",
+    "accuracy_norm": "accuracy_norm  {accuracy_norm:.2%}",
+    "loss": "loss           {loss:.4f}",
+    "perplexity": "perplexity     {perplexity:.2f}",
+    "bits_per_byte": "bits per byte  {bits_per_byte:.4f}",
+    "tokens": "tokens         {tokens:,} (window {window}, stride {stride})",
+    "examples": "examples       {examples:,}",
+}
+
 
 def command(
     source: options.Model,
@@ -48,26 +58,10 @@ def command(
     model = options.open_model(source, device, quantize, tokenizer, dtype)
     how: dict[str, Any] = {"window": window, "encoding": encoding, "field": field or "text", "special": special}
     how.update(ignore_fields=ignore_fields or (), quiet=False)
-    result: Any
-    if task:
-        result = evaluate_task(model, text, task, **how)
-        lines = {"accuracy": f"{result.accuracy:.2%}"}
-        if task == "lambada":
-            lines["perplexity"] = f"{result.perplexity:.2f}"
-        else:
-            lines["accuracy_norm"] = f"{result.accuracy_norm:.2%}"
-        lines["examples"] = f"{result.examples:,}"
-    else:
-        result = evaluate(model, text, stride=stride, **how)
-        lines = {
-            "loss": f"{result.loss:.4f}",
-            "perplexity": f"{result.perplexity:.2f}",
-            "bits per byte": f"{result.bits_per_byte:.4f}",
-            "tokens": f"{result.tokens:,} (window {result.window}, stride {result.stride})",
-        }
+    result = evaluate_task(model, text, task, **how) if task else evaluate(model, text, stride=stride, **how)
+    figures = {name: value for name, value in dataclasses.asdict(result).items() if value is not None}
     if as_json:
-        figures = {name: value for name, value in dataclasses.asdict(result).items() if value is not None}
         figures |= {name: None for name, x in figures.items() if isinstance(x, float) and not math.isfinite(x)}
         print(json.dumps({"format": options.JSON_FORMAT, **figures}))
     else:
-        print("\n".join(f"{name:<15}{value}" for name, value in lines.items()))
+        print("\n".join(line.format(**figures) for name, line in LINES.items() if name in figures))

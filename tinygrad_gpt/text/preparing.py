@@ -108,7 +108,7 @@ class _Writer:
         self.by_character = isinstance(tokenizer, ByteTokenizer | CharTokenizer)
         self.count = self.documents = self.examples = self.gaps = self.text_bytes = 0
         self.blank, self.at_line_start = True, True
-        self.queue: list[tuple[str, Callable[[Ids], None]]] = []  # a text, and what to do with its ids
+        self.queue: list[tuple[Piece, Callable[[Ids], None]]] = []  # a text, and what to do with its ids
         self.queued_length = 0
 
     def add(self, document: Document) -> None:
@@ -122,7 +122,7 @@ class _Writer:
             # Apart, as they will be when the model is given a prompt.
             self.add_text([document.prompt], self.write_prompt)
             self.add_text(self.counted([document.completion]), self.write_completion, self.lead_in(document))
-            self.enqueue("", self.end_example)
+            self.enqueue(Piece(""), self.end_example)
         else:
             if self.documents:
                 self.separate()
@@ -158,12 +158,9 @@ class _Writer:
     def add_text(self, texts: Iterable[str], write_first: Callable[[Ids], None], lead_in: str = "") -> None:
         blocks = _in_blocks(texts)
         pieces = map(Piece, blocks) if self.by_character else cut(blocks, self.encode, lead_in)
-        self.add_piece(next(pieces, Piece("")), write_first)
+        self.enqueue(next(pieces, Piece("")), write_first)
         for piece in pieces:
-            self.add_piece(piece, self.write)
-
-    def add_piece(self, piece: Piece, write: Callable[[Ids], None]) -> None:
-        self.enqueue(piece.text, lambda ids: write(ids[piece.skip : len(ids) - piece.drop]))
+            self.enqueue(piece, self.write)
 
     @cached_property
     def adds_space(self) -> bool:
@@ -177,10 +174,10 @@ class _Writer:
 
     def separate(self) -> None:
         if self.end_of_text:
-            self.enqueue("", lambda _: self.write(self.end_of_text))
+            self.enqueue(Piece(""), lambda _: self.write(self.end_of_text))
         elif not self.at_line_start:
             self.text_bytes += 1
-            self.enqueue("\n", self.write)
+            self.enqueue(Piece("\n"), self.write)
 
     def counted(self, blocks: Iterable[str]) -> Iterator[str]:
         for block in blocks:
@@ -189,16 +186,16 @@ class _Writer:
             self.at_line_start = block.endswith("\n")
             yield block
 
-    def enqueue(self, text: str, then: Callable[[Ids], None]) -> None:
-        self.queue.append((text, then))
-        self.queued_length += len(text)
+    def enqueue(self, piece: Piece, then: Callable[[Ids], None]) -> None:
+        self.queue.append((piece, then))
+        self.queued_length += len(piece.text)
         if self.queued_length > BATCH_LENGTH or len(self.queue) > BATCH_PIECES:
             self.flush()
 
     def flush(self) -> None:
-        encoded = self.tokenizer.encode_batch([text for text, _ in self.queue], special=self.special)
-        for (_, then), ids in zip(self.queue, encoded, strict=True):
-            then(ids)
+        encoded = self.tokenizer.encode_batch([piece.text for piece, _ in self.queue], special=self.special)
+        for (piece, then), ids in zip(self.queue, encoded, strict=True):
+            then(ids[piece.skip : len(ids) - piece.drop])
         self.queue, self.queued_length = [], 0
 
     def write(self, ids: Ids | list[int]) -> None:

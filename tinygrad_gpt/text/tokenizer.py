@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -129,11 +129,6 @@ class Tokenizer:
         """Bytes that form no character become U+FFFD."""
         return str(self._plain.built.decode(self._checked(ids), skip_special_tokens=False))
 
-    def decode_stream(self) -> Callable[[Sequence[int]], str | None]:
-        """A function from the next ids to their text. While a character is unfinished, it gives None."""
-        step = self._plain.decode_stream()
-        return lambda ids: step(self._checked(ids))
-
     def vocabulary(self) -> dict[str, int]:
         """Each token's id, by its spelling in tokenizer.json."""
         return dict(self._plain.built.get_vocab())
@@ -180,14 +175,6 @@ class _Engine:
         encode = getattr(self.built, "encode_batch_fast", self.built.encode_batch)  # the fast one tracks no offsets
         return [np.array(encoding.ids, np.uint32) for encoding in encode(list(texts), **self.options)]
 
-    def decode_stream(self) -> Callable[[list[int]], str | None]:
-        from tokenizers.decoders import DecodeStream
-
-        if hasattr(self.built, "decode_stream"):
-            return self.built.decode_stream(skip_special_tokens=False).step  # type: ignore[no-any-return]
-        older: Any = DecodeStream  # before tokenizers 1.0, each step takes the tokenizer
-        return functools.partial(older(skip_special_tokens=False).step, self.built)
-
 
 class ByteTokenizer(Tokenizer):
     """A token is a byte of UTF-8, so any text fits in 256 ids."""
@@ -205,16 +192,12 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(self._checked(ids)).decode(errors="replace")
 
-    def vocabulary(self) -> dict[str, int]:
-        return {symbol: byte for byte, symbol in enumerate(byte_symbols())}
-
 
 class CharTokenizer(Tokenizer):
     """A token is a character. They are numbered in the order given, and any other character is an error."""
 
     def __init__(self, characters: Iterable[str]) -> None:
         self._ids = {character: index for index, character in enumerate(dict.fromkeys(characters))}
-        self._characters = list(self._ids)
         self.description, self.vocab_size, self.eos_token_id = _char_description(self._ids), len(self._ids), None
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
@@ -230,12 +213,6 @@ class CharTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str], *, special: bool = False) -> list[Ids]:
         return [np.array(self.encode(text), np.uint32) for text in texts]
-
-    def decode(self, ids: Iterable[int]) -> str:
-        return "".join(self._characters[token] for token in self._checked(ids))
-
-    def vocabulary(self) -> dict[str, int]:
-        return dict(self._ids)
 
 
 def _start_ids(processor: Mapping[str, Any] | None) -> list[int]:

@@ -48,10 +48,11 @@ class World:
 
     def from_first(self, work: Callable[[], Result]) -> Result:
         """Rank 0 alone does the work, and all get its result, which must fit in JSON."""
-        return work()
+        result: Result = self.gather(work() if self.rank == 0 else None)[0]
+        return result
 
     def sum(self, values: Sequence[float]) -> NDArray[np.float64]:
-        return np.array(values, np.float64)
+        return np.array(self.gather([float(value) for value in values])).sum(axis=0)  # type: ignore[no-any-return]
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, which must fit in JSON."""
@@ -99,20 +100,12 @@ class MPIWorld(World):
             first = each * list(sharers).index(self.neighbours.Get_rank())
             os.sched_setaffinity(0, sorted(cores)[first : first + each])
 
-    def from_first(self, work: Callable[[], Result]) -> Result:
-        result: Result = json.loads(self.everyone.bcast(json.dumps(work()) if self.rank == 0 else None))
-        return result
-
-    def sum(self, values: Sequence[float]) -> NDArray[np.float64]:
-        self._sum_in_place(sums := np.array(values, np.float64))
-        return sums
-
     def gather(self, value: Any) -> list[Any]:
         return [json.loads(text) for text in self.everyone.allgather(json.dumps(value))]
 
     def sum_gradients(self, parameters: Sequence[Tensor], loss: Array) -> Array:
         # A parameter that this rank's rows did not use must still take part, if another rank's did.
-        users = self.sum([gradient(parameter) is not None for parameter in parameters])
+        self._sum_in_place(users := np.array([gradient(parameter) is not None for parameter in parameters], float))
         xp, nodes = array_module(loss), [p.node for p, used in zip(parameters, users, strict=True) if used and p.node]
         for node in nodes:
             node.grad, node.owns_grad = xp.zeros(node.shape, node.dtype) if node.grad is None else node.grad, True

@@ -1,6 +1,5 @@
 """The two measurements that a plan rests on: the speed of matrix products, and the time of the model's own step."""
 
-import itertools
 import statistics
 import time
 
@@ -35,25 +34,18 @@ def seconds_a_step(model: nn.Module, data: Dataset, recipe: Recipe, world: World
     """Take real steps for about `allowance` seconds, at a learning rate of 0, so that the model stays as it is."""
     still = recipe.replace({f"optimizer.{name}": 0.0 for name in ("lr", "hidden_lr", "embedding_lr", "head_lr")})
     buffers = {name: nn.Buffer(value) for name, value in model.named_state().items() if isinstance(value, nn.Buffer)}
-    stepper, seconds = Stepper(model, data, still, world), list[float]()
-    steps = itertools.cycle(_typical_steps(data, recipe, stepper.packs))
+    stepper, seconds, tokens = Stepper(model, data, still, world), list[float](), list[int]()
     while world.from_first(lambda: len(seconds) < 2 or sum(seconds[1:]) < allowance):
         start = time.perf_counter()
         with memory.with_advice(recipe.train.batch_size, recipe.train.accumulate):
-            float(stepper(next(steps)).loss)  # reading it waits for the device
+            float((outcome := stepper(len(seconds) + 1)).loss)  # reading it waits for the device
         seconds.append(time.perf_counter() - start)
+        tokens.append(max(1, outcome.tokens))
     stepper.close()
     for name, value in buffers.items():
         model.named_state()[name].assign(value)
-    return statistics.median(seconds[SLOW_STEPS:] or seconds[1:])  # a moment of other work must not shorten the run
-
-
-def _typical_steps(data: Dataset, recipe: Recipe, packs: bool = False) -> list[int]:
-    """Examples differ in length, and a large model has time for only a few trial steps, so those must be average."""
-    rows, steps = recipe.train.batch_size, range(1, 65)
-    if data.examples is None or recipe.train.accumulate > 1:
-        return list(steps)
-    batches = {step: data.training_spans(recipe.train.seed, (step - 1) * rows, rows) for step in steps}
-    lengths = {step: (sum if packs else max)(span.length for span in spans) for step, spans in batches.items()}
-    mean = statistics.fmean(lengths.values())
-    return sorted(sorted(steps, key=lambda step: abs(lengths[step] - mean))[:16])
+    # Examples differ in length, and a large model has time for only a few trial steps, which need not be average.
+    a_row = statistics.fmean(span.length for span in data.training_spans(0, 0, 1000))
+    paces = [each / count for each, count in zip(seconds, tokens, strict=True)]
+    pace = statistics.median(paces[SLOW_STEPS:] or paces[1:])  # a moment of other work must not shorten the run
+    return pace * a_row * recipe.train.batch_size * recipe.train.accumulate
