@@ -143,3 +143,10 @@ def test_qwens_way_of_splitting_words_is_known(tmp_path):
     model.tokenizer = load_tokenizer(tmp_path)
     export_gguf(model, tmp_path / "out")
     assert gguf.GGUFReader(tmp_path / "out").fields["tokenizer.ggml.pre"].contents() == "qwen2"
+
+
+def test_more_end_tokens_than_the_file_can_mark_are_refused(tmp_path):
+    (model := byte_model()).eos_token_id = [1, 2, 3, 4]
+    with pytest.raises(ValueError, match="3 end tokens"):
+        export_gguf(model, tmp_path / "model.gguf")
+    assert not any(tmp_path.iterdir())

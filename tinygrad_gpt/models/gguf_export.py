@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -137,10 +136,9 @@ def _special_vocabulary(tokenizer: Tokenizer, model: LanguageModel) -> Any:
     # It reads no list of ids and no generation_config.json, so the start and the ends are set as we use them.
     tokens = special_tokens(model, tokenizer)
     if len(tokenizer.start_ids) > 1 or len(tokens["eos"]) > len(END_ROLES):
-        warnings.warn(
-            f"GGUF has room for one start token and {len(END_ROLES)} end tokens, so only the first of "
-            f"{tokenizer.start_ids} and of {tokens['eos']} are marked as such",
-            stacklevel=4,
+        raise ValueError(
+            f"GGUF has room for one start token and {len(END_ROLES)} end tokens, and this model has "
+            f"{tokenizer.start_ids} and {tokens['eos']}; name fewer ends in its eos_token_id"
         )
     special.special_token_ids.update(zip(["bos"], tokenizer.start_ids or tokens["bos"], strict=False))
     special.special_token_ids.update(zip(END_ROLES, tokens["eos"], strict=False))
