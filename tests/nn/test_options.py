@@ -146,3 +146,8 @@ def test_dropout_in_place_writes_to_its_input():
     assert nn.Dropout(0.5, inplace=True)(x) is x
     x.sum().backward()
     assert x.tolist() == weight.grad.tolist() and set(x.tolist()) == {0, 2}
+
+
+def test_a_stream_refuses_the_option_that_it_cannot_follow():
+    with pytest.raises(TypeError, match=r"generate\(\.\.\., details=True\)"):
+        tiny().stream([1], details=True)
