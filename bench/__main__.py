@@ -30,13 +30,9 @@ def _work(case: Case) -> object:
 
 def _measure_on(device: str, chosen: dict[str, list[Case]], sides: list[str], rounds: int) -> list[Timing]:
     sides = ["ours", *(side for side in sides if device == "cpu" or side not in CPU_ONLY)]
-<<<<<<< HEAD
-    every = chosen["training"] + (chosen["gpu"] if device == "cuda" else []) + chosen["generation"]
-    every = [case for case in every if device == "cpu" or (case.precision != "bfloat16" and case.kind != "fine-tune")]
-=======
     every = chosen["training"] + chosen["generation"] + chosen["gpu" if device == "cuda" else "guessing"]
     every = [case for case in every if device == "cpu" or not case.precision.startswith("bfloat16")]
->>>>>>> main
+    every = [case for case in every if device == "cpu" or case.kind != "fine-tune"]
     timings: list[Timing] = []
     for cases in (list(group) for _, group in itertools.groupby(every, _work)):
         print(f"Measuring on {device}:", "; ".join(case.name for case in cases), file=sys.stderr)

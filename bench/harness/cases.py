@@ -8,16 +8,12 @@ from bench.harness.requests import REQUESTS
 Precision = Literal["float32", "bfloat16", "bfloat16 weights", "int8"]
 PYTORCH = ("pytorch", "torch.compile")
 FLOOR, FOUR_BITS = "memory floor", "llama.cpp Q4_0"
-<<<<<<< HEAD
-PADDED, FLATTENED, ONE_BY_ONE = PEFT = ("peft, padded", "peft, flattened", "peft, one by one")
-SMOL = "HuggingFaceTB/SmolLM2-135M"
-SHORTEST = 60  # tokens of an example to fine-tune on. The longest has the case's length
-=======
 RUNTIMES = ("transformers", "ctranslate2", "llama.cpp", FOUR_BITS)
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNGUESSED = "ours, with no guesses"
 GUESSERS = (UNGUESSED, "transformers", "llama.cpp")
->>>>>>> main
+PADDED, FLATTENED, ONE_BY_ONE = PEFT = ("peft, padded", "peft, flattened", "peft, one by one")
+SHORTEST = 60  # tokens of an example to fine-tune on. The longest has the case's length
 FORMULAS = ("textbook", "soft-capped", "sigmoid")  # the models of sides/formula_models.py
 
 
@@ -80,7 +76,7 @@ SUITES = {
             for name in FORMULAS
             for how in ("", ", captured")
         ),
-        Case("LoRA on SmolLM2, 4 x 60 to 360", "fine-tune", PEFT, f"{SMOL}-Instruct", 4, 360),
+        Case("LoRA on SmolLM2, 4 x 60 to 360", "fine-tune", PEFT, INSTRUCT, 4, 360),
         Case("GELU as a formula, 768 x 512", "gelu", ("our built-in", *PYTORCH), batch=768, length=512, repeats=50),
         Case("a gated norm as a formula, 768 x 512", "layer", PYTORCH, batch=768, length=512, repeats=50),
         Case("chain of tiny ops", "chain", PYTORCH[:1], length=1000, repeats=5),

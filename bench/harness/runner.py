@@ -12,11 +12,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-<<<<<<< HEAD
-from bench.harness.cases import PEFT, Case
-=======
-from bench.harness.cases import UNGUESSED, Case
->>>>>>> main
+from bench.harness.cases import PEFT, UNGUESSED, Case
 from bench.harness.process import MAXRSS_BYTES, forbid_fallbacks
 
 Work = Callable[[], float | None]  # does the case once; it may give the seconds that count, if not all do
