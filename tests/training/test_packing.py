@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import tinygrad_gpt as tg
-from tests.models.families import KINDS, tiny
+from tests.models.families import KINDS, some_ids, tiny
 from tests.training import tiny as runs
 from tinygrad_gpt import nn
+from tinygrad_gpt.kernels import head
 from tinygrad_gpt.models import GPT2
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.text.batches import Dataset
@@ -50,11 +51,13 @@ def step_of(model):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_family_gives_the_padded_batchs_loss_and_gradients(kind, monkeypatch):
     monkeypatch.setattr(packing, "PACKED_TOKENS", 20)
+    monkeypatch.setattr(head, "LEAST_ROWS", 3)
     stepper = step_of(tiny(kind))
     assert stepper.packs and stepper.learn.recordings is None
 
 
-def test_so_do_windows_and_adapters_with_one_on_the_head():
+def test_so_do_windows_and_adapters_with_one_on_the_head(monkeypatch):
+    monkeypatch.setattr(head, "LEAST_ROWS", 3)
     model = nn.add_lora(tiny("llama-untied", attention_windows=(3, 0)), 2)
     for layer in model.modules():
         if isinstance(layer, nn.LoRALinear):
@@ -83,7 +86,9 @@ def test_a_model_that_might_look_across_examples_keeps_its_padding(change, monke
     assert not step_of(model).packs
 
 
-def test_no_token_is_padding_and_the_head_runs_only_where_there_is_a_target():
+def test_no_token_is_padding_and_the_head_runs_only_where_there_is_a_target(monkeypatch):
+    monkeypatch.setattr(head, "LEAST_ROWS", 1)
+    monkeypatch.setattr(head, "SHAPES", 99)
     spans, model = DATA.evaluation_spans(), tiny()
     (batch,) = packing.passes_of(DATA, spans, True)
     assert batch.ids.shape == (1, (LENGTHS - 1).sum())
@@ -94,12 +99,19 @@ def test_no_token_is_padding_and_the_head_runs_only_where_there_is_a_target():
 
 
 def test_a_captured_loss_still_replays_when_the_targets_move():
-    model, ids = tiny(), np.arange(16).reshape(2, 8)
-    loss = tg.capture(tg.no_grad()(model.loss))
-    for first in range(6):
-        targets = np.where(np.arange(8) < first, -100, ids)
-        assert loss(ids, targets).item() == pytest.approx(model.loss(ids, targets).item(), rel=1e-6)
-    assert loss.replays == 4
+    model, ids = tiny(), some_ids(16, 8)
+
+    def step(targets):
+        model.zero_grad()
+        model.loss(ids, targets).backward()
+        return model.head.weight.grad
+
+    captured, draw = tg.capture(step), np.random.default_rng(0)
+    for _ in range(20):
+        targets = np.where(draw.random(ids.shape) < 0.5, -100, ids)
+        np.testing.assert_array_equal(captured(targets).numpy(), step(targets).numpy())
+    assert captured.replays >= 14
+    assert model.loss(ids, np.full_like(ids, -100)).item() == 0
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def perplexity_of(loss: float) -> float:
 
 
 def total_loss(
-    model: nn.Module,
+    model: Any,
     dataset: Dataset,
     spans: Sequence[Span],
     rows_a_pass: int,

@@ -125,7 +125,7 @@ def train(
         usual_device = resuming.last_device(folder) if stored and model is None else None
         setup = Setup(folder, recipe, model, world, console, device or usual_device, optimizer)
         modes = {} if model is None else {module: module._training for module in model.modules()}
-        stack.callback(lambda: setup.model is None or _set_modes(setup.model, modes))
+        stack.callback(lambda: _set_modes(setup.model, modes))
         if stored:
             sets = setup.resume(stored, device is not None)
         else:
@@ -141,9 +141,9 @@ def train(
     return run
 
 
-def _set_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
+def _set_modes(model: Any, modes: dict[nn.Module, bool]) -> None:
     """Each layer gets back the mode that it came with. A new layer gets the model's, and a new model is to be used."""
-    for module in model.modules():
+    for module in () if model is None else model.modules():
         module.training = modes.get(module, modes.get(model, False))
 
 
