@@ -43,6 +43,7 @@ class Linear(Module):
 
 
 class Embedding(Module):
+    padding_idx: int | None = None
     num_embeddings = derived(lambda self: len(self.weight))
     embedding_dim = derived(lambda self: int(self.weight.shape[1]))
 
