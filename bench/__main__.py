@@ -33,6 +33,7 @@ def _measure_on(device: str, chosen: dict[str, list[Case]], sides: list[str], ro
     every = chosen["training"] + chosen["generation"]
     every += card.fitted(chosen["gpu"]) if device == "cuda" else chosen["guessing"]
     every = [case for case in every if device == "cpu" or not case.precision.startswith("bfloat16")]
+    every = [case for case in every if device == "cpu" or case.kind != "fine-tune"]
     timings: list[Timing] = []
     for cases in (list(group) for _, group in itertools.groupby(every, _work)):
         print(f"Measuring on {device}:", "; ".join(case.name for case in cases), file=sys.stderr)

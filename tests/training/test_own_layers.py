@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.training import tiny
-from tinygrad_gpt import Tensor, capture, nn, no_grad, optim
+from tinygrad_gpt import Tensor, capture, grad, nn, no_grad, ones, optim
 from tinygrad_gpt.backend.random import seeded
 from tinygrad_gpt.models import GPT2, LanguageModel
 from tinygrad_gpt.nn.auxiliary import add_loss, collect, log_value
@@ -99,21 +99,36 @@ def test_a_captured_step_gives_fresh_values():
 
 
 @pytest.mark.parametrize("way", ["add_loss", "attribute"])
-def test_the_held_out_loss_is_the_language_loss_alone(run, tmp_path, way):
+def test_the_held_out_loss_is_the_models_own_and_evaluate_gives_the_next_tokens(run, tmp_path, way):
     (held_out := tmp_path / "held-out.txt").write_text(tiny.TEXT[:17])
     result = run("a", tiny.recipe(steps=1, held_out_text=[held_out]), model_with(way))
     ids = np.array([list(tiny.TEXT[:17].encode())])[:, :17]
     with no_grad():
         alone = LanguageModel.loss(result.model, ids[:, :-1], ids[:, 1:]).item()
-    assert result.val_loss == pytest.approx(evaluate(result.model, held_out).loss) == pytest.approx(alone, abs=0.05)
+        own = result.model.loss(ids[:, :-1], ids[:, 1:]).item()
+    assert (result.val_loss, evaluate(result.model, held_out).loss) == pytest.approx((own, alone), abs=0.05)
+    assert (own > alone + 0.3) == (way == "attribute")
+
+
+@pytest.mark.parametrize("way", ["loss", "captured", "recomputed", "grad", "frozen", "forward", "written"])
+def test_an_auxiliary_loss_that_nothing_collects_is_never_dropped(way):
+    model, probed = model_with(), Probed(nn.Identity(), "add_loss")
+    ways = {
+        "loss": lambda: model.loss(IDS, IDS).backward(),
+        "captured": capture(lambda: model.loss(IDS, IDS).backward()),
+        "recomputed": lambda: nn.recompute(model.loss, IDS, IDS).backward(),
+        "grad": lambda: grad(lambda each: each.loss(IDS, IDS))(model),
+        "frozen": lambda: nn.Linear(16, 1)(probed(ones(16))).backward(),  # its output is in no graph
+        "forward": lambda: probed.forward(ones(16)),
+        "written": lambda: model(IDS).mul_(2).sum().backward(),
+    }
+    with pytest.raises(RuntimeError, match=r"nothing collected the auxiliary loss 'penalty'.*nn\.collect\(\)"):
+        ways[way]()
+    nn.Linear(1, 1)(ones(1)).backward()  # the objection has gone with its pass
 
 
 def test_mistakes_are_named(run):
-    logits = model_with()(IDS)
-    with pytest.raises(RuntimeError, match="nothing collected the auxiliary loss 'penalty'"):
-        logits.sum().backward()
-    with pytest.raises(RuntimeError, match=r"nn\.collect\(\)"):
-        model_with().loss(IDS, IDS).backward()
+    assert model_with()(IDS).shape == (4, 9, 256)  # looking is harmless
     with pytest.raises(ValueError, match=r"one number.*mean\(\)"):
         log_value("load", Tensor([1.0, 2.0]))
     with pytest.raises(TypeError, match="a name and then a Tensor"):
