@@ -1,6 +1,6 @@
 """This checkout beside another one, such as the last release. Each has its own process, and they take turns.
 
-git worktree add ../release TAG && python -m bench.against ../release --only small prefill
+git worktree add ../release TAG && python -m bench.suites.against ../release --only small prefill
 """
 
 import argparse

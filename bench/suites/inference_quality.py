@@ -57,7 +57,7 @@ def llama_cpp_agrees(model: GPT2) -> bool | None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.inference_quality", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.suites.inference_quality", description=__doc__)
     parser.add_argument("corpus", type=Path, help="Tiny Shakespeare")
     text = parser.parse_args().corpus.read_text(encoding="utf-8")
     forbid_fallbacks()

@@ -48,7 +48,7 @@ def in_transformers(model: Any, tokenizer: Any, path: Path) -> tuple[float, floa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.lambada", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.suites.lambada", description=__doc__)
     parser.add_argument("file", type=Path, help="lambada_test.jsonl")
     parser.add_argument("--passages", type=int, default=100, help="from the start of the file (default: 100)")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes (default: 3)")

@@ -29,7 +29,7 @@ def scored_run(texts: Path, *flags: object) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.minutes", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.suites.minutes", description=__doc__)
     parser.add_argument("text", type=Path, help="one file of UTF-8")
     parser.add_argument("--minutes", type=float, default=1, help="(default: 1)")
     parser.add_argument("--held-out", type=float, default=0.1, metavar="SHARE", help="(default: 0.1)")

@@ -1,6 +1,6 @@
 """A training step of each research model of examples/, against the fastest of its forms in PyTorch's eager mode.
 
-python -m bench.research [NAME ...] [--rounds 5]
+python -m bench.suites.research [NAME ...] [--rounds 5]
 
 A step is the forward pass, the backward pass and AdamW, on the CPU. Both sides start from the same weights. A step's
 memory is how much higher its process peaks than one that trains the same model on a few tokens.

@@ -29,7 +29,7 @@ def pytorch(corpus: Path, recipe: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.speedrun", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.suites.speedrun", description=__doc__)
     parser.add_argument("corpus", type=Path, help="Tiny Shakespeare")
     corpus = parser.parse_args().corpus
     ours(corpus, "--steps", 2)  # fills the kernel cache

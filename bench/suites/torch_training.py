@@ -1,6 +1,6 @@
 """A recipe on byte tokens, run by PyTorch eager: the peer of `bench.suites.speedrun`. Prints the held-out loss.
 
-python -m bench.torch_training RECIPE SHAKESPEARE
+python -m bench.suites.torch_training RECIPE SHAKESPEARE
 """
 
 import math

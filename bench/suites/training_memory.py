@@ -1,7 +1,7 @@
 """The peak memory of `prepare` as the text grows, and of `train` against its own estimate.
 
-python -m bench.training_memory prepare CORPUS [--tokenizer openai-community/gpt2]
-python -m bench.training_memory train CORPUS [any flags of train]
+python -m bench.suites.training_memory prepare CORPUS [--tokenizer openai-community/gpt2]
+python -m bench.suites.training_memory train CORPUS [any flags of train]
 """
 
 import argparse

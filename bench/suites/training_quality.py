@@ -1,7 +1,7 @@
 """Does training reach the loss that it should? It exits with 1 if not.
 
-python -m bench.training_quality nanogpt SHAKESPEARE
-python -m bench.training_quality fine-tune SHAKESPEARE
+python -m bench.suites.training_quality nanogpt SHAKESPEARE
+python -m bench.suites.training_quality fine-tune SHAKESPEARE
 """
 
 import argparse

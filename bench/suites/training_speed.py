@@ -1,6 +1,6 @@
 """What the training loop costs above the bare step, and what a second rank gains: on `mini`.
 
-python -m bench.training_speed CORPUS
+python -m bench.suites.training_speed CORPUS
 """
 
 import argparse

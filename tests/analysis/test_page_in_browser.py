@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-from tinygrad_gpt.kernels.inference import MASS_TOLERANCE
 
 from tests.analysis.pages import LAPTOP, PHONE, Page, model_of_words
 from tests.analysis.prompts import DASHES, HOSTILE, MANY_LINES, ODD_TOKENS
@@ -12,6 +11,7 @@ from tests.models.families import byte_model
 from tinygrad_gpt import Tensor, nn
 from tinygrad_gpt.analysis import inspection, inspection_page, trace
 from tinygrad_gpt.generation import Sampler
+from tinygrad_gpt.generation.sampling import MASS_TOLERANCE
 from tinygrad_gpt.models import LanguageModel
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.text import ByteTokenizer

@@ -155,11 +155,12 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(cli, home, arguments, mes
     assert {path for path in home.rglob("*") if path.is_file()} == before
 
 
-def test_without_a_gpu_auto_says_why_and_cuda_says_what_to_install(cli, monkeypatch):
+def test_without_a_gpu_auto_and_cuda_say_why(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert choose_device("auto")[0] == "cpu"
     assert "Using the CPU" in cli("sample", "run", "--max-new-tokens=1").err
-    assert "install" in cli("train", "--device=cuda", status=1).err
+    refusal = cli("train", "--device=cuda", status=1).err
+    assert "no NVIDIA GPU" in refusal or "install" in refusal  # the second where there is a card
 
 
 @pytest.mark.parametrize("variable", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_PORT", "SLURM_STEP_NUM_TASKS"])

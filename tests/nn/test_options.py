@@ -151,3 +151,14 @@ def test_dropout_in_place_writes_to_its_input():
 def test_a_stream_refuses_the_option_that_it_cannot_follow():
     with pytest.raises(TypeError, match=r"generate\(\.\.\., details=True\)"):
         tiny().stream([1], details=True)
+
+
+@pytest.mark.parametrize("layer", [nn.ReLU, nn.SiLU, nn.LeakyReLU, nn.ELU, nn.Hardtanh])
+def test_an_activation_in_place_writes_to_its_input_and_keeps_its_gradient(layer):
+    results = []
+    for inplace in (False, True):
+        x = (weight := tg.tensor([-2.0, -0.5, 0.5, 2.0], requires_grad=True)) * 1
+        y = layer(inplace=inplace)(x)
+        (x if inplace else y).sum().backward()
+        results.append(((x if inplace else y).tolist(), weight.grad.tolist()))
+    assert results[0] == results[1]

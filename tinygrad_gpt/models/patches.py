@@ -16,7 +16,7 @@ _stock: dict[Any, dict[str, Any]] = {}
 def remember_code() -> None:
     """Of the files that a forward pass may enter, and of their classes and ops."""
     for name, file in list(sys.modules.items()):
-        members = vars(file).values() if name.startswith("tinygrad_gpt.") else ()
+        members = vars(file).values() if file and name.startswith("tinygrad_gpt.") else ()
         classes = [x for x in members if isinstance(x, type) and x.__module__ == name]
         if name.startswith(("tinygrad_gpt.tensor", "tinygrad_gpt.nn")) or any(
             issubclass(x, nn.Module) for x in classes

@@ -1,69 +1,73 @@
-"""The activations of `functional`, as Modules. `inplace` is taken and has no effect: use the result."""
+"""The activations of `functional`, as Modules. With `inplace`, one writes its result to its input."""
 
 from tinygrad_gpt.nn import functional as F
 from tinygrad_gpt.nn.module import Module
 from tinygrad_gpt.tensor import Tensor
 from tinygrad_gpt.tensor.spellings import takes_dim
+from tinygrad_gpt.tensor.writing import in_place
 
 
 class _Activation(Module):
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
+
+    def _result(self, x: Tensor, y: Tensor) -> Tensor:
+        return in_place(lambda _: y)(x) if self.inplace else y
 
 
 class ReLU(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x)
+        return self._result(x, F.relu(x))
 
 
 class ReLU6(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu6(x)
+        return self._result(x, F.relu6(x))
 
 
 class SquaredReLU(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return F.squared_relu(x)
+        return self._result(x, F.squared_relu(x))
 
 
 class SiLU(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return F.silu(x)
+        return self._result(x, F.silu(x))
 
 
 class Mish(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return F.mish(x)
+        return self._result(x, F.mish(x))
 
 
 class SELU(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return F.selu(x)
+        return self._result(x, F.selu(x))
 
 
 class Tanh(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return x.tanh()
+        return self._result(x, x.tanh())
 
 
 class Sigmoid(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return x.sigmoid()
+        return self._result(x, x.sigmoid())
 
 
 class LogSigmoid(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return F.logsigmoid(x)
+        return self._result(x, F.logsigmoid(x))
 
 
 class Hardsigmoid(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return F.hardsigmoid(x)
+        return self._result(x, F.hardsigmoid(x))
 
 
 class Hardswish(_Activation):
     def forward(self, x: Tensor) -> Tensor:
-        return F.hardswish(x)
+        return self._result(x, F.hardswish(x))
 
 
 class GELU(Module):
@@ -77,23 +81,23 @@ class GELU(Module):
         return f"approximate={self.approximate!r}"
 
 
-class LeakyReLU(Module):
+class LeakyReLU(_Activation):
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        self.negative_slope = negative_slope
+        self.negative_slope, self.inplace = negative_slope, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.leaky_relu(x, self.negative_slope)
+        return self._result(x, F.leaky_relu(x, self.negative_slope))
 
     def extra_repr(self) -> str:
         return str(self.negative_slope)
 
 
-class ELU(Module):
+class ELU(_Activation):
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = alpha
+        self.alpha, self.inplace = alpha, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.elu(x, self.alpha)
+        return self._result(x, F.elu(x, self.alpha))
 
     def extra_repr(self) -> str:
         return str(self.alpha)
@@ -110,12 +114,12 @@ class Softplus(Module):
         return f"beta={self.beta}"
 
 
-class Hardtanh(Module):
+class Hardtanh(_Activation):
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
-        self.min_val, self.max_val = min_val, max_val
+        self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.hardtanh(x, self.min_val, self.max_val)
+        return self._result(x, F.hardtanh(x, self.min_val, self.max_val))
 
     def extra_repr(self) -> str:
         return f"{self.min_val}, {self.max_val}"
