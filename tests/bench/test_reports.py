@@ -44,8 +44,8 @@ def test_pytorch_is_timed_in_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, fea
     monkeypatch.setattr(command.dots.native, "FEATURES", features)
     monkeypatch.setattr(command, "measure", lambda entries, device, _: [Timing(*e, device, [1.0]) for e in entries])
     cases = [case for case in SUITES["training"] if "small, 4 x 64" in case.name]
-    timings = command._measure_on("cpu", dict.fromkeys(SUITES, []) | {"training": cases}, list(command.SIDES), 1)
-    assert len(timings) == 6
+    timings = command._measure_on("cpu", {key: [] for key in SUITES} | {"training": cases}, list(command.SIDES), 1)
+    assert len(timings) == 8
     assert [each.case.precision for each in timings if each.problem] == ["bfloat16"] * left_out
 
 
