@@ -104,6 +104,38 @@ def test_an_edit_of_the_source_takes_effect(edit, device, copied, request):
     assert np.abs(edited - results(PACKAGE)).max() > 5e-3
 
 
+SIDE_EFFECTS = """
+import tinygrad_gpt as tg
+from tinygrad_gpt.models import GPT2
+from tinygrad_gpt.optim import sgd
+
+for sgd.SCALE in (1.0, 0.5):
+    (w := tg.zeros(8, requires_grad=True)).sum().backward()
+    tg.optim.SGD([w], lr=1.0).step()
+    print(w[0].item(), (tg.ones(200, 200) - 3.0).sum().item())
+print((tg.ones(32, 32) @ tg.ones(32, 32))[0, 0].item())
+tg.manual_seed(0)
+print(GPT2.from_preset("mini", num_layers=1, embed_dim=32).generate([1, 2, 3], 12, temperature=0))
+"""
+
+
+def test_an_edit_with_side_effects_or_far_from_an_op_takes_effect(copied):
+    for name, old, new in [
+        ("optim/sgd.py", "return weight - lr", "return weight - SCALE * lr"),
+        (
+            "tensor/ops/arithmetic.py",
+            "    return a - b,",
+            "    a.shape == (200, 200) and print(type(a))\n    return a - b,",
+        ),
+        ("backend/arrays.py", "return a @ b if", "return a @ b + (a.shape == (32, 32)) if"),
+        ("generation/loop.py", "return self.logits(ids, cache", "return -self.logits(ids, cache"),
+    ]:
+        source = (copied / name).read_text(encoding="utf-8")
+        assert old in source
+        (copied / name).write_text(source.replace(old, new), encoding="utf-8")
+    assert run(copied, SIDE_EFFECTS) == run(copied, SIDE_EFFECTS, TINYGRAD_GPT_REFERENCE="1")
+
+
 def doubled(function):
     return lambda x, *others, **options: function(x * 2, *others, **options)
 

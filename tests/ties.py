@@ -13,6 +13,7 @@ import types
 
 import tinygrad_gpt
 from tinygrad_gpt import nn
+from tinygrad_gpt.backend import arrays
 from tinygrad_gpt.kernels import dispatch, ties, untouched
 from tinygrad_gpt.tensor.operation import fused, is_ours, op, shortcut
 
@@ -64,9 +65,11 @@ def function_in(value):
     """None unless it is a function or an op of the library, outside the engine."""
     value = value.definition if isinstance(value, op) else getattr(value, "fget", value)
     value = inspect.unwrap(value) if isinstance(value, types.FunctionType) else value
-    is_method = getattr(value, "__qualname__", "").startswith("op.")
+    is_shadowed = value is arrays.product or getattr(value, "__qualname__", "").startswith("op.")
     return (
-        value if is_ours(value) and (is_method or not short(value.__globals__["__name__"]).startswith(ENGINE)) else None
+        value
+        if is_ours(value) and (is_shadowed or not short(value.__globals__["__name__"]).startswith(ENGINE))
+        else None
     )
 
 
@@ -86,6 +89,14 @@ def reads(operation):
     return sorted(found)
 
 
+def runs_on_symbols(operation):
+    """Are kernels generated from it?"""
+    is_simple = (
+        operation.__module__.endswith(("arithmetic", "functions", "reductions")) or operation.name == "random_bits"
+    )
+    return is_simple and type(operation) is op and operation.name not in (*dispatch.MODULES, "transfer")
+
+
 def current():
     plain = [x.name for x in pkgutil.walk_packages(tinygrad_gpt.__path__, "tinygrad_gpt.") if ".kernels." not in x.name]
     modules = [importlib.import_module(name) for name in plain if not name.endswith("__main__")]
@@ -101,6 +112,7 @@ def current():
     files = {path.relative_to(untouched.PACKAGE).as_posix(): path for path in sorted(untouched.PACKAGE.rglob("*.py"))}
     own = {short(x.__name__).replace(".", "/") + ".py" for x in layers}
     return {
+        "primitives": {name: ties.digest(ops[name]) for name in sorted(ops) if runs_on_symbols(ops[name])},
         "reads": read,
         "digests": {
             name: ties.digest(value_of(name)) for name in sorted({x for names in read.values() for x in names})

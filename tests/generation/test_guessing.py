@@ -111,3 +111,19 @@ def test_a_change_in_the_middle_of_a_stream_voids_what_was_checked(change, check
 def test_the_guess_follows_the_latest_of_the_longest_matches():
     (guesser := Guesser()).read([1, 2, 3, 4, 9, 2, 3, 5, 7, 3, 6, 2, 3])
     assert guesser.guess(9)[0] == [5, 7, 3, 6, 2, 3, 5, 7, 3]
+
+
+def test_a_kept_step_goes_to_one_call_only(monkeypatch):
+    """The second call stands for another thread's, which comes just after the first has found the step."""
+    model, step_for, others = tiny(max_seq_len=48), decoding._step_for, []
+    expected = [model.generate(prompt, 12, seed=0) for prompt in ([1, 2], [3, 4])]
+
+    def interrupted(*arguments):
+        step = step_for(*arguments)
+        monkeypatch.undo()
+        others.append(model.stream([3, 4], 12, seed=0))
+        others.append(next(others[0]))
+        return step
+
+    monkeypatch.setattr(decoding, "_step_for", interrupted)
+    assert [model.generate([1, 2], 12, seed=0), [3, 4, others[1], *others[0]]] == expected

@@ -80,6 +80,7 @@ class Step:
         self.rules = xp.zeros(len(rules_of(Sampler())), np.float64)
         self.on_gpu = on_gpu = device_of(ids) != "cpu"
         self.user: Any = lambda: None  # a weak reference to the decoder that has it
+        self.is_kept = False
         self.logits: Any = None  # where a replay leaves them, once there can be one with no Python
         self.seconds = math.inf  # of a replay
         self.checking: Step | None = None  # the longer pass that checks guesses
@@ -154,13 +155,14 @@ def _step_for(model: Any, cache: KVCache, sampler: Sampler, may_swap: bool) -> S
     if kept and kept.user() is None and kept.untouched.is_current():
         is_alike = len(cache.lengths) == len(kept.ids) and cache.capacity <= kept.cache.capacity
         if cache is kept.cache or (is_alike and kept.owns_cache and may_swap):
-            return kept_steps.setdefault(model, kept)
+            return kept
     capacity = max(LEAST_CAPACITY, 1 << (cache.capacity - 1).bit_length()) if may_swap else cache.capacity
     most_bytes = 2 * math.prod(model.cache_shape()) * len(cache.lengths) * capacity * cache.keys.itemsize
     keeps = most_bytes <= MOST_KEPT_BYTES
     own = model.new_cache(len(cache.lengths), capacity) if keeps and may_swap else cache
     step = Step(model, own, own is not cache, untouched)
-    return kept_steps.setdefault(model, step) if keeps else step
+    step.is_kept = keeps
+    return step
 
 
 class CapturedDecoder(Decoder):
@@ -174,6 +176,8 @@ class CapturedDecoder(Decoder):
             self.cache, recorded.user = recorded.cache, weakref.ref(self)
             if recorded.owns_cache:
                 recorded.cache.reset()
+            if recorded.is_kept:  # only now that it has a user, or another thread might take it too
+                kept_steps[self.model] = recorded
 
     def add_tokens(self, rows: Sequence[Row], left: int) -> None:
         state, recorded = context(), self.recorded  # the caller of `stream` may have changed anything since

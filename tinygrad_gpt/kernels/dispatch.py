@@ -13,7 +13,7 @@ from tinygrad_gpt.kernels.capture.calls import perform
 from tinygrad_gpt.kernels.generator.arrays import LARGE
 from tinygrad_gpt.kernels.loading import load
 from tinygrad_gpt.kernels.state import this_thread
-from tinygrad_gpt.kernels.ties import Tie, tested
+from tinygrad_gpt.kernels.ties import Tie, digest, tested
 from tinygrad_gpt.kernels.work import Work, first_array
 from tinygrad_gpt.tensor.operands import bound
 from tinygrad_gpt.tensor.operation import Kernel, fused, op, record, routine, shortcut
@@ -50,7 +50,6 @@ SHORTCUTS = {
     "standardized": "cuda.reductions",
     "bfloat16_is_faster": "cpu",
 }
-ON_SYMBOLS = ("arithmetic", "functions", "reductions")  # the modules whose primitives kernels are generated from
 
 
 class Plan:
@@ -61,8 +60,10 @@ class Plan:
         self.definition = vars(operation)["__wrapped__"] if is_ours else None  # any other is simply called
         self.modules = MODULES.get(name, ()) if is_ours else ()
         self.tie = Tie(name) if is_ours and name in tested()["reads"] else None
-        is_simple = is_ours and (operation.__module__.endswith(ON_SYMBOLS) or name == "random_bits")
-        self.is_fusible = is_simple and type(operation) is op and not self.modules and operation is not transfer
+        # A kernel is generated from one run on symbols, which would miss an edit that prints, counts or draws.
+        self.is_fusible = (
+            is_ours and name in tested()["primitives"] and digest(operation) == tested()["primitives"][name]
+        )
         self.least_size = LEAST_SIZES.get(name, 0) if self.modules else LARGE if self.is_fusible else math.inf
         self.loaded: set[str] = set()
         if operation.on_arrays and not operation.has_users_kernel:

@@ -18,7 +18,7 @@ from tinygrad_gpt.nn import Module
 from tinygrad_gpt.tensor import Tensor, op
 
 PACKAGE = Path(__file__).parents[1]
-IN_A_PASS = ("tensor/", "nn/", "generation/sampling.py")  # besides the files of the model's own classes
+IN_A_PASS = ("tensor/", "nn/", "generation/loop.py", "generation/sampling.py")  # and the files of its own classes
 TRUSTED = sys.stdlib_module_names - {"unittest"} | {"tinygrad_gpt", "numpy", "ml_dtypes"}  # a Mock may run anything
 
 

@@ -12,7 +12,7 @@ from tinygrad_gpt.backend.profiling import watched
 from tinygrad_gpt.kernels.cuda.ops.first_use import Example, Numbers, checked_kernel
 from tinygrad_gpt.kernels.generator.arrays import can_generate, is_plain
 from tinygrad_gpt.kernels.generator.program import Program, array_symbol, writer_for
-from tinygrad_gpt.kernels.generator.symbols import BOOL, FLOAT64, as_symbol, where
+from tinygrad_gpt.kernels.generator.symbols import ARITHMETIC, BOOL, DERIVED, FLOAT64, FUNCTIONS, as_symbol, where
 from tinygrad_gpt.kernels.loading import Declined
 from tinygrad_gpt.kernels.state import in_one_go
 from tinygrad_gpt.optim import elementwise
@@ -21,6 +21,8 @@ from tinygrad_gpt.optim.sgd import sgd_update
 from tinygrad_gpt.tensor.operation import is_ours
 
 Row = tuple[Array, ...]  # a weight, its master or None, its gradient and its state
+# A formula runs only once on symbols, so one that names more, such as a global or a random number, runs as defined.
+PURE_NAMES = {"array_module", "np", "abs", *ARITHMETIC, *FUNCTIONS, *DERIVED, "clip"}
 _layout = operator.attrgetter("shape", "dtype", "strides")
 
 
@@ -52,6 +54,8 @@ def _program(device: str, layouts: Any, can_skip: bool, formula: Any, names: Any
 def _accepts(rows: list[Row], values: Array, skip: Array | None, *, formula: Any, **options: Any) -> Any:
     if not is_ours(formula):
         return Declined("its formula has been patched")
+    if others := set(formula.__code__.co_names) - PURE_NAMES:
+        return Declined(f"its formula reads {min(others)}")
     fits = can_generate(device_of(values)) and all([is_plain(row[0]) for row in rows])
     samples = {row[0].dtype: row for row in rows}.values()
     return fits and all([_program_for(row, skip is not None, formula, **options) for row in samples])
