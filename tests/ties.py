@@ -14,7 +14,7 @@ import types
 import tinygrad_gpt
 from tinygrad_gpt import nn
 from tinygrad_gpt.backend import arrays
-from tinygrad_gpt.kernels import dispatch, ties, untouched
+from tinygrad_gpt.kernels import dispatch, norms, ties, untouched
 from tinygrad_gpt.tensor.operation import fused, is_ours, op, shortcut
 
 # Every kernel runs through the engine, so an edit there reaches it anyway.
@@ -92,7 +92,7 @@ def reads(operation):
 def runs_on_symbols(operation):
     """Are kernels generated from it?"""
     is_simple = (
-        operation.__module__.endswith(("arithmetic", "functions", "reductions")) or operation.name == "random_bits"
+        operation.__module__.endswith(("arithmetic", "functions", "reductions", "norms")) or operation.name == "random_bits"
     )
     return is_simple and type(operation) is op and operation.name not in (*dispatch.MODULES, "transfer")
 
@@ -100,7 +100,7 @@ def runs_on_symbols(operation):
 def current():
     plain = [x.name for x in pkgutil.walk_packages(tinygrad_gpt.__path__, "tinygrad_gpt.") if ".kernels." not in x.name]
     modules = [importlib.import_module(name) for name in plain if not name.endswith("__main__")]
-    ops = {x.name: x for module in modules for x in vars(module).values() if isinstance(x, op)}
+    ops = {x.name: x for module in (*modules, norms) for x in vars(module).values() if isinstance(x, op)}
     read = {name: reads(ops[name]) for name in sorted([*dispatch.MODULES, "next_token_loss"]) if name != "sample_next"}
     layers = [
         x

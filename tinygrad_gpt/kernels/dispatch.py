@@ -1,5 +1,6 @@
 """The far side of the seam: choose a hand-written kernel, a generated one or the definition, to run now or later."""
 
+import functools
 import importlib
 import math
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ SHORTCUTS = {
     "call_captured": "capture.calls",
     "decode": "decoding",
     "next_token_loss": "head",
-    "standardized": "cuda.reductions",
+    "standardized": "norms",
     "bfloat16_is_faster": "cpu",
 }
 
@@ -178,5 +179,9 @@ def _run_routine(plan: Plan, inputs: Sequence[Any], options: dict[str, Any], _: 
 def _run_shortcut(plan: Plan, inputs: Sequence[Any], options: dict[str, Any], _: None) -> Any:
     if plan.op.definition is not plan.definition or (plan.tie and not plan.tie.holds()):
         return NotImplemented
-    module = importlib.import_module(f"{__package__}.{SHORTCUTS[plan.op.name]}")
-    return getattr(module, plan.op.name)(*inputs, **options)
+    return _shortcut(plan.op.name)(*inputs, **options)
+
+
+@functools.cache
+def _shortcut(name: str) -> Any:
+    return getattr(importlib.import_module(f"{__package__}.{SHORTCUTS[name]}"), name)

@@ -1,4 +1,7 @@
-"""The norms in float32. Their definition works in float64, which a T4 or a GeForce does 32 or 64 times as slowly."""
+"""The heart of the norms as one primitive, in float32, which joins the kernel that is generated for its formula.
+
+The definition is nine ops in float64, which a T4 or a GeForce does 32 or 64 times as slowly.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ from tinygrad_gpt.tensor import Rule, Tensor, op
 
 
 def standardized(x: Tensor, *, eps: float, centred: bool) -> Any:
-    fits = x.device != "cpu" and x.size and wide_dtype(x.dtype) == np.float32 and not context().tape
+    fits = 0 not in x.shape and wide_dtype(x.dtype) == np.float32 and not context().tape
     return standardize(x, eps=eps, centred=centred) if fits else NotImplemented
 
 
