@@ -92,7 +92,8 @@ def reads(operation):
 def runs_on_symbols(operation):
     """Are kernels generated from it?"""
     is_simple = (
-        operation.__module__.endswith(("arithmetic", "functions", "reductions", "norms")) or operation.name == "random_bits"
+        operation.__module__.endswith(("arithmetic", "functions", "reductions", "norms"))
+        or operation.name == "random_bits"
     )
     return is_simple and type(operation) is op and operation.name not in (*dispatch.MODULES, "transfer")
 

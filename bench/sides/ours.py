@@ -10,7 +10,7 @@ import numpy as np
 from bench.harness.cases import FORMULAS, Case
 from bench.harness.guards import require_kernels, require_replay
 from bench.harness.runner import Work
-from bench.sides import ADAMW, custom_block, decode_seconds, formula_models, prompt_and_count, random_ids
+from bench.sides import ADAMW, custom_block, formula_models, prompt_and_count, random_ids
 from tinygrad_gpt import Tensor, backend, capture, fused, nn, optim, randn
 from tinygrad_gpt.models import GPT2, Llama, load_model
 from tinygrad_gpt.nn import functional as F
@@ -93,18 +93,12 @@ def _generation(case: Case, side: str, device: str) -> Work:
     options: dict[str, Any] = {"temperature": 0, "stop_tokens": (), "use_cache": case.use_cache}
     options["speculate"] = bool(case.request) and side == "ours"
 
-    def one_row() -> float | None:
-        return decode_seconds([time.perf_counter() for _ in model.stream(prompts[0], count, **options)])
-
-    def batch() -> float:
-        def seconds(count: int) -> float:
-            start = time.perf_counter()
-            model.generate(prompts, count, **options)
-            return time.perf_counter() - start
-
-        return seconds(count) - seconds(1)
+    def seconds(count: int) -> float:
+        start = time.perf_counter()
+        model.generate(prompts, count, **options)
+        return time.perf_counter() - start
 
     require_kernels(lambda: model.generate([row[:20] for row in prompts], 2, **options), device)
     if case.kind == "decode" and case.use_cache:
         require_replay(lambda: model.generate([row[:1] for row in prompts], 10, **options | {"speculate": False}), 7)
-    return one_row if case.batch == 1 else batch
+    return lambda: seconds(count) - (seconds(1) if count > 1 else 0)  # the first token ends the prefill

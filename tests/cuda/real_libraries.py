@@ -60,8 +60,8 @@ def generated_sources():
     from tinygrad_gpt import fused, optim, randn
     from tinygrad_gpt.kernels.cpu import writer as cpu_writer
     from tinygrad_gpt.kernels.cuda import writer
-    from tinygrad_gpt.kernels.norms import standardize
     from tinygrad_gpt.kernels.generator.program import Program
+    from tinygrad_gpt.kernels.norms import standardize
     from tinygrad_gpt.nn import functional as F
 
     found, build = set(), Program.__init__

@@ -53,6 +53,7 @@ def start(
     prompts: list[Any],
     max_new_tokens: int = 100,
     kept: KVCache | None = None,
+    is_streamed: bool = True,
     /,
     *,
     temperature: float = 1.0,
@@ -74,9 +75,10 @@ def start(
     """Gives a result for each prompt, and an iterator whose every step adds a token to them.
 
     `kept` is a cache that has room for the results, and already holds each prompt but for its last token.
+    `is_streamed` says that the caller runs code of its own between two steps.
     """
     if unknown:
-        known = ["max_new_tokens", *list(inspect.signature(start).parameters)[4:-1]]
+        known = ["max_new_tokens", *list(inspect.signature(start).parameters)[5:-1]]
         raise TypeError(f"generation has no option {', '.join(unknown)}; it has {', '.join(known)}")
     vocab_size, context = model.setting("vocab_size") or sys.maxsize, model.setting("max_seq_len") or sys.maxsize
     known_tokens = model.tokenizer.vocab_size if model.tokenizer and model.tokenizer.vocab_size < vocab_size else None
@@ -113,7 +115,9 @@ def start(
         cache = cache_for(model, len(rows), min(context, max(len(row.tokens) for row in rows) + max_new_tokens))
     last_only = _takes_options(model) and (cache is not None or is_plain(modules))  # else its head might look back
     decoder = Decoder(model, last_only, Watch(modules), cache, sampler, context, slide, stop_tokens, details)
-    steps = decode(decoder, rows, max_new_tokens, owns_cache=cache is not kept, speculate=speculate)
+    steps = decode(
+        decoder, rows, max_new_tokens, owns_cache=cache is not kept, speculate=speculate, is_streamed=is_streamed
+    )
     return [row.result for row in rows], steps
 
 

@@ -171,6 +171,7 @@ class CapturedDecoder(Decoder):
         self.in_python: Any = capture(Decoder.step)
         self.in_python.is_the_librarys = True
         self.recorded, self.ran_at = recorded, 0
+        self.may_change = True  # can a user's code run between two tokens? Then each pays for a look at the model
         self.ahead: list[Any] = []  # what is known of the next steps, if the model stays as it is
         if recorded:
             self.cache, recorded.user = recorded.cache, weakref.ref(self)
@@ -180,11 +181,15 @@ class CapturedDecoder(Decoder):
                 kept_steps[self.model] = recorded
 
     def add_tokens(self, rows: Sequence[Row], left: int) -> None:
-        state, recorded = context(), self.recorded  # the caller of `stream` may have changed anything since
+        state, recorded = context(), self.recorded
         is_switched = state.reference or lora.is_disabled.get() or (state.watchers and recorded and recorded.on_gpu)
-        if recorded and (is_switched or not recorded.untouched.is_current()):
+        if recorded and (is_switched or (self.may_change and not recorded.untouched.is_current())):
             self.recorded = None
-        if self.ahead and not (self.recorded and self.recorded.untouched.has_same_values(self.ran_at)):
+        if (
+            self.ahead
+            and self.may_change
+            and not (self.recorded and self.recorded.untouched.has_same_values(self.ran_at))
+        ):
             self.take_back(rows)
         self.add_checked_tokens(rows, left)
 
@@ -292,18 +297,19 @@ class GraphDecoder(CapturedDecoder):
 
 
 def decode(
-    decoder: Decoder, rows: Sequence[Row], max_new_tokens: int, *, owns_cache: bool, speculate: bool
+    decoder: Decoder, rows: Sequence[Row], max_new_tokens: int, *, owns_cache: bool, speculate: bool, is_streamed: bool
 ) -> Iterator[None]:
     if decoder.cache is None or max_new_tokens < WORTH_RECORDING or this_thread.call:
         return decoder.run(rows, max_new_tokens)
     step, model = _step_for(decoder.model, decoder.cache, decoder.sampler, owns_cache), decoder.model
     if step and step.on_gpu:
-        decoder = GraphDecoder(decoder, step)
+        fast: CapturedDecoder = GraphDecoder(decoder, step)
     elif step and speculate and len(rows) == 1 and not decoder.sampler.logits_rule and _is_exact(step.cache):
-        decoder = GuessingDecoder(decoder, step, MAX_EXACT_ROWS if model.quantized == "int8" else CHECKED_AT_ONCE)
+        fast = GuessingDecoder(decoder, step, MAX_EXACT_ROWS if model.quantized == "int8" else CHECKED_AT_ONCE)
     else:
-        decoder = CapturedDecoder(decoder, step)
-    return decoder.run(rows, max_new_tokens)
+        fast = CapturedDecoder(decoder, step)
+    fast.may_change = is_streamed or bool(decoder.sampler.logits_rule or context().watchers)
+    return fast.run(rows, max_new_tokens)
 
 
 def _is_exact(cache: KVCache) -> bool:

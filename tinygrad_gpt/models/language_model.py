@@ -228,7 +228,7 @@ class LanguageModel(nn.Module):
         details: give a `Generation` in place of each list
         """
         prompts, is_batch = request.as_prompts(prompt)
-        results, steps = request.start(self, prompts, max_new_tokens, **self.sampling | options)
+        results, steps = request.start(self, prompts, max_new_tokens, None, False, **self.sampling | options)
         for _ in steps:
             pass
         outputs = results if options.get("details") else [result.ids for result in results]

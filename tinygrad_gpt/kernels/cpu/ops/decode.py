@@ -24,17 +24,17 @@ from tinygrad_gpt.kernels.cpu.runtime.compiler import (
     Heads,
     HeadsOut,
     Matrix,
+    MatrixOut,
     Task,
     Vector,
     VectorOut,
     Workspace,
-    f32,
     helper,
     parallel,
     share,
 )
 from tinygrad_gpt.kernels.cpu.runtime.scalar import softmax_in_place
-from tinygrad_gpt.kernels.cpu.runtime.simd import itemsize, prefetch
+from tinygrad_gpt.kernels.cpu.runtime.simd import add_product, itemsize, load, prefetch, repeat, store, total
 from tinygrad_gpt.kernels.cpu.runtime.threads import tasks_for
 from tinygrad_gpt.kernels.state import repeated
 from tinygrad_gpt.nn.functional.attention import attend
@@ -43,31 +43,40 @@ Stored = Annotated[NDArray[np.float32], types.float32[:, :, :, ::1]]
 MAX_SINGLE_QUERIES = 8  # a pass that checks guesses must give the bits of plain steps. With more, tiles are faster
 SHORT_PROMPT = 64  # tokens. Tiles would save less than a millisecond, and take seconds to compile
 ROWS_AHEAD = 8
+STRIP = 32  # floats of a head that are worked on together, in registers
 
 
 @helper
 def _attend_one(
-    query: VectorOut, keys: Matrix, values: Matrix, first: int, bias: Vector, scores: VectorOut, result: VectorOut
+    query: Matrix, keys: Matrix, values: Matrix, first: int, bias: Vector, scores: VectorOut, result: MatrixOut
 ) -> None:
     """There is a score for each key from the slot `first` on, round the ring. `bias` goes by distance, or is empty."""
-    size, count = len(query), len(scores)
+    size, count = query.shape[1], len(scores)
+    whole = size - size % STRIP
     for t in range(count):
-        slot = first + t - len(keys) * (first + t >= len(keys))
-        for line in range(
-            0, size, 64 // itemsize(keys)
-        ):  # reading the values now, as a second stream, makes the next loop free
-            prefetch(keys, slot + ROWS_AHEAD, line)
-            prefetch(values, slot, line)
-        score, key = f32(0), keys[slot]
-        for d in range(size):
-            score += query[d] * key[d]
+        slot, sums = first + t - len(keys) * (first + t >= len(keys)), repeat(0, STRIP)
+        for d in range(0, whole, STRIP):
+            for line in range(0, STRIP, 64 // itemsize(keys)):  # the values, as a second stream, come for free
+                prefetch(keys, slot + ROWS_AHEAD, d + line)
+                prefetch(values, slot, d + line)
+            sums = add_product(sums, load(keys, slot, d, STRIP), load(query, 0, d, STRIP))
+        score = total(sums)
+        for d in range(whole, size):
+            score += query[0, d] * keys[slot, d]
         scores[t] = score + bias[count - 1 - t] if len(bias) else score
     softmax_in_place(scores)
-    result.fill(0)
-    for t in range(count):
-        value = values[first + t - len(keys) * (first + t >= len(keys))]
-        for d in range(size):
-            result[d] += scores[t] * value[d]
+    for d in range(0, whole, STRIP):
+        sums = repeat(0, STRIP)
+        for t in range(count):
+            slot = first + t - len(keys) * (first + t >= len(keys))
+            sums = add_product(sums, load(values, slot, d, STRIP), scores[t])
+        store(result, 0, d, sums)
+    rest = result[0, whole:]
+    rest.fill(0)
+    for t in range(count if len(rest) else 0):
+        value = values[first + t - len(keys) * (first + t >= len(keys)), whole:]
+        for d in range(len(rest)):
+            rest[d] += scores[t] * value[d]
 
 
 @parallel
@@ -87,10 +96,14 @@ def _store_and_attend(
 ) -> None:
     """With an empty `out`, only store."""
     batches, heads, time, size = k.shape
-    group = q.shape[1] // heads
-    query, result, scores = scratch[task[0], 0, :size], scratch[task[0], 1, :size], scratch[task[0], 2]
-    for item in range(*share(task, batches * heads)):
+    group, scores = q.shape[1] // heads, scratch[task[0], 2]
+    query, result = scratch[task[0], 0, :size].reshape(1, size), scratch[task[0], 1, :size].reshape(1, size)
+    # Tasks that share a head both store it. Round a ring, one might overwrite what the other has yet to read.
+    unit = 1 if out.size and window > keys.shape[2] else group
+    start, stop = share(task, batches * q.shape[1] // unit)
+    for item in range(start * unit // group, -(-stop * unit // group)):
         batch, head = divmod(item, heads)
+        own = range(max(start * unit - item * group, 0), min(stop * unit - item * group, group) if out.size else 0)
         for t in range(time):
             position = positions[batch, t]
             seen, slot = min(position + 1, window), position % keys.shape[2]
@@ -98,13 +111,14 @@ def _store_and_attend(
             for d in range(size if position >= 0 else 0):
                 keys[batch, head, slot, d] = k[batch, head, t, d]
                 values[batch, head, slot, d] = v[batch, head, t, d]
-            for query_head in range(head * group, (head + 1) * group if out.size else 0):
+            for member in own:
+                query_head = head * group + member
                 for d in range(size):
-                    query[d] = q[batch, query_head, t, d] * scale
+                    query[0, d] = q[batch, query_head, t, d] * scale
                 table = bias[query_head % len(bias)]
                 _attend_one(query, keys[batch, head], values[batch, head], first, table, scores[:seen], result)
                 for d in range(size):
-                    out[batch, query_head, t, d] = result[d]
+                    out[batch, query_head, t, d] = result[0, d]
 
 
 def _places_of(positions: Array, end: int, documents: Array | None) -> tuple[Array, Array]:

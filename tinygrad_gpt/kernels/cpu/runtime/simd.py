@@ -179,6 +179,32 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def joined(_: Any, left: Any, right: Any) -> Any:
+    """One vector after the other. It costs nothing, as a vector that is longer than a register lies in several."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _shuffle(builder, values[0], values[1], list(range(2 * left.count)))
+
+    return Lanes(2 * left.count)(left, left), emit
+
+
+@intrinsic
+def totals(_: Any, vector: Any) -> Any:
+    """A tuple with the sum of each register. They are halved together, and each in an order that never changes."""
+    count = vector.count // LANES
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        sums, half = values[0], LANES // 2
+        while half:
+            low = [2 * half * row + lane for row in range(count) for lane in range(half)]
+            sums = builder.fadd(*(_shuffle(builder, sums, sums, [at + by for at in low]) for by in (0, half)))
+            half //= 2
+        return cgutils.pack_array(builder, [builder.extract_element(sums, _INT(row)) for row in range(count)])
+
+    return types.UniTuple(types.float32, count)(vector), emit
+
+
+@intrinsic
 def if_above(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     """`then if left > right else otherwise`, in each lane."""
 
