@@ -2,12 +2,13 @@
 
 import importlib
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from tests.models.hub import skipping_if_unreachable
-from tinygrad_gpt import nn
+from tinygrad_gpt import __version__, nn
 from tinygrad_gpt.models import registry
 
 ROOT = Path(__file__).parent.parent
@@ -48,10 +49,33 @@ def test_snippets_that_download_run(page, run):
         run(page, "python download")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(path, anchor):
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def test_the_manual_is_short_and_the_readme_lists_it():
+    pages, readme = sorted(ROOT.glob("docs/*.md")), (ROOT / "README.md").read_text(encoding="utf-8")
+    assert len(pages) <= 14 and sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 24_000
+    assert [page.name for page in pages if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_changelog_begins_with_this_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    latest = re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[1]
+    assert latest == project["version"] == __version__
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ add_spellings(sys.modules[__name__])
 if importlib.util.find_spec("tinygrad_gpt.kernels"):  # the fast half. All works without it, more slowly
     importlib.import_module("tinygrad_gpt.kernels")
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [  # noqa: RUF022
     "DeviceError", "KernelWarning", "Tensor", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
     "arctanh", "argmax", "argmin", "argsort", "array_module", "broadcast_to", "capture", "ceil", "chunk", "clip",

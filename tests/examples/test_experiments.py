@@ -19,7 +19,7 @@ EXPECTED = {
 
 def test_every_experiment_is_run_and_documented():
     assert {path.stem for path in (EXAMPLES / "experiments").glob("*.py")} == {*EXPECTED, "common"}
-    page = (EXAMPLES.parent / "docs/experiments.md").read_text(encoding="utf-8")
+    page = (EXAMPLES.parent / "docs/inspecting.md").read_text(encoding="utf-8")
     assert all(f"{name}.py" in page for name in EXPECTED)
 
 

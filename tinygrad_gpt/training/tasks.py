@@ -1,4 +1,4 @@
-"""Scoring a model on questions, by the protocol of lm-evaluation-harness. docs/evaluation.md describes it."""
+"""Scoring a model on questions, by the protocol of lm-evaluation-harness. docs/generation.md describes it."""
 
 import json
 import math
