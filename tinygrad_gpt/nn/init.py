@@ -11,22 +11,6 @@ from tinygrad_gpt.nn.module import Module
 from tinygrad_gpt.nn.parameter import Parameter
 from tinygrad_gpt.tensor import Tensor
 
-__all__ = [
-    "calculate_gain",
-    "constant_",
-    "kaiming_normal_",
-    "kaiming_uniform_",
-    "normal_",
-    "ones_",
-    "orthogonal_",
-    "skipped",
-    "trunc_normal_",
-    "uniform_",
-    "xavier_normal_",
-    "xavier_uniform_",
-    "zeros_",
-]
-
 
 def skipped() -> Switch:
     """Layers built in the block draw no random values, so their memory stays untouched until it is loaded."""
