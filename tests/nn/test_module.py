@@ -84,6 +84,23 @@ def test_the_printed_tree_folds_equal_items():
     )
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "Conv2d(3, 4, (3, 2), padding=(1, 1), bias=False)",
+        "Conv1d(3, 4, 3, padding='same')",
+        "Embedding(3, 4, padding_idx=0)",
+        "LayerNorm((4, 4), eps=0.1)",
+        "GELU(approximate='tanh')",
+        "GroupNorm(2, 4)",
+        "Softmax(axis=1)",
+        "ReLU(inplace=True)",
+    ],
+)
+def test_a_layer_prints_as_the_call_that_builds_it(call):
+    assert repr(eval(call, vars(nn))) == call
+
+
 def test_a_hook_can_replace_the_output_and_be_removed():
     layer = nn.ReLU()
     handle = layer.register_forward_hook(lambda module, inputs, output: output + inputs[0])

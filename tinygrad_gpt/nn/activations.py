@@ -77,9 +77,6 @@ class GELU(Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.gelu(x, self.approximate)
 
-    def extra_repr(self) -> str:
-        return f"approximate={self.approximate!r}"
-
 
 class LeakyReLU(_Activation):
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
@@ -87,9 +84,6 @@ class LeakyReLU(_Activation):
 
     def forward(self, x: Tensor) -> Tensor:
         return self._result(x, F.leaky_relu(x, self.negative_slope))
-
-    def extra_repr(self) -> str:
-        return str(self.negative_slope)
 
 
 class ELU(_Activation):
@@ -99,9 +93,6 @@ class ELU(_Activation):
     def forward(self, x: Tensor) -> Tensor:
         return self._result(x, F.elu(x, self.alpha))
 
-    def extra_repr(self) -> str:
-        return str(self.alpha)
-
 
 class Softplus(Module):
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
@@ -109,9 +100,6 @@ class Softplus(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.softplus(x, self.beta, self.threshold)
-
-    def extra_repr(self) -> str:
-        return f"beta={self.beta}"
 
 
 class Hardtanh(_Activation):
@@ -121,17 +109,11 @@ class Hardtanh(_Activation):
     def forward(self, x: Tensor) -> Tensor:
         return self._result(x, F.hardtanh(x, self.min_val, self.max_val))
 
-    def extra_repr(self) -> str:
-        return f"{self.min_val}, {self.max_val}"
-
 
 class _AlongAxis(Module):
     @takes_dim
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
-
-    def extra_repr(self) -> str:
-        return f"axis={self.axis}"
 
 
 class Softmax(_AlongAxis):

@@ -64,10 +64,6 @@ class SelfAttention(Module):
         if cache is None and (current := context().history) and not vars(self).get("cache_safe"):
             current.cache.missed_by.add(type(self).__name__)  # it sees no earlier pass, and `generate` must know
 
-    def extra_repr(self) -> str:
-        sizes = [name for name in ("num_heads", "num_kv_heads", "window") if getattr(self, name, None)]
-        return ", ".join(f"{name}={getattr(self, name)}" for name in sizes)
-
 
 class MultiHeadAttention(SelfAttention):
     def __init__(

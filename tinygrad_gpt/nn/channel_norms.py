@@ -61,9 +61,6 @@ class _BatchNorm(_ChannelNorm):
             batches += 1  # type: ignore[misc]
         return y
 
-    def extra_repr(self) -> str:
-        return str(self.num_features)
-
 
 class BatchNorm1d(_BatchNorm):
     _layouts = ("(batch, channels)", "(batch, channels, length)")
@@ -93,6 +90,3 @@ class GroupNorm(_ChannelNorm):
     def forward(self, x: Tensor) -> Tensor:
         self._check(x)
         return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
-
-    def extra_repr(self) -> str:
-        return f"{self.num_groups}, {self.num_channels}"

@@ -102,11 +102,8 @@ class _Dict(_Container):
     def __setitem__(self, key: str, item: Any) -> None:
         if not isinstance(key, str) or not key or "." in key or hasattr(type(self), key):
             raise KeyError(f"a key of {type(self).__name__} is text with no dot that names no method; got {key!r}")
-        setattr(
-            self,
-            key,
-            item if isinstance(item, Tensor) and isinstance(vars(self).get(key), Parameter) else self._checked(item),
-        )
+        replaces_values = isinstance(item, Tensor) and isinstance(vars(self).get(key), Parameter)
+        setattr(self, key, item if replaces_values else self._checked(item))
 
     def __delitem__(self, key: str) -> None:
         self.pop(key)

@@ -40,12 +40,8 @@ class _Conv(Module):
             raise ValueError(f"groups={groups} must divide both {in_channels} and {out_channels}, the channels")
         if padding_mode not in PADDING_MODES:
             raise ValueError(f"padding_mode must be one of {', '.join(PADDING_MODES)}; got {padding_mode!r}")
-        self.stride, self.dilation, self.groups, self.padding_mode = (
-            window.stride,
-            window.dilation,
-            groups,
-            padding_mode,
-        )
+        self.stride, self.dilation = window.stride, window.dilation
+        self.groups, self.padding_mode = groups, padding_mode
         self.padding = padding if isinstance(padding, str) else window.before
         self.weight = init.new_parameter(out_channels, in_channels // groups, *window.size)
         self.bias = init.new_parameter(out_channels) if bias else None
@@ -54,20 +50,13 @@ class _Conv(Module):
             init.uniform_(parameter, -bound, bound)
         init.place(self, device, dtype)
 
-    def _padded(self, x: Tensor) -> tuple[Tensor, Sizes | str]:
-        """The input, and the padding that is left to the convolution, which adds only zeros."""
-        if self.padding_mode == "zeros":
-            return x, self.padding
-        window = Window.of(self._rank, self.kernel_size, self.stride, self.padding, self.dilation)
-        pairs = zip(window.before[::-1], window.after[::-1], strict=True)
-        return F.pad(x, [width for pair in pairs for width in pair], self.padding_mode), 0
-
-    def extra_repr(self) -> str:
-        ones = (1,) * self._rank
-        usual = {"stride": ones, "padding": (0,) * self._rank, "dilation": ones, "groups": 1, "padding_mode": "zeros"}
-        options = [f"{name}={getattr(self, name)!r}" for name, value in usual.items() if getattr(self, name) != value]
-        sizes = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"
-        return ", ".join([sizes, *options, *["bias=False"] * (self.bias is None)])
+    def forward(self, x: Tensor) -> Tensor:
+        conv, padding = F.conv1d if self._rank == 1 else F.conv2d, self.padding
+        if self.padding_mode != "zeros":  # the convolution itself adds only those
+            window = Window.of(self._rank, self.kernel_size, self.stride, padding, self.dilation)
+            pairs = zip(window.before[::-1], window.after[::-1], strict=True)
+            x, padding = F.pad(x, [width for pair in pairs for width in pair], self.padding_mode), (0,)
+        return conv(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class Conv1d(_Conv):
@@ -75,19 +64,11 @@ class Conv1d(_Conv):
 
     _rank = 1
 
-    def forward(self, x: Tensor) -> Tensor:
-        x, padding = self._padded(x)
-        return F.conv1d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
-
 
 class Conv2d(_Conv):
     """(batch, in_channels, height, width) -> (batch, out_channels, *places)"""
 
     _rank = 2
-
-    def forward(self, x: Tensor) -> Tensor:
-        x, padding = self._padded(x)
-        return F.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _Pool(Module):
@@ -98,9 +79,6 @@ class _Pool(Module):
     ) -> None:
         window = pooling_window(self._rank, kernel_size, stride, padding, dilation)
         self.kernel_size, self.stride, self.dilation, self.padding, _ = window
-
-    def extra_repr(self) -> str:
-        return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
 
 
 class MaxPool1d(_Pool):
@@ -126,19 +104,17 @@ class _AvgPool(_Pool):
         super().__init__(kernel_size, stride, padding)
         self.count_include_pad = count_include_pad
 
+    def forward(self, x: Tensor) -> Tensor:
+        pool = F.avg_pool1d if self._rank == 1 else F.avg_pool2d
+        return pool(x, self.kernel_size, self.stride, self.padding, count_include_pad=self.count_include_pad)
+
 
 class AvgPool1d(_AvgPool):
     _rank = 1
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.avg_pool1d(x, self.kernel_size, self.stride, self.padding, count_include_pad=self.count_include_pad)
-
 
 class AvgPool2d(_AvgPool):
     _rank = 2
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.avg_pool2d(x, self.kernel_size, self.stride, self.padding, count_include_pad=self.count_include_pad)
 
 
 class _AdaptivePool(Module):
@@ -147,19 +123,13 @@ class _AdaptivePool(Module):
     def __init__(self, output_size: Sizes) -> None:
         self.output_size = for_each_axis(output_size, self._rank, "output_size")
 
-    def extra_repr(self) -> str:
-        return str(self.output_size)
+    def forward(self, x: Tensor) -> Tensor:
+        return (F.adaptive_avg_pool1d if self._rank == 1 else F.adaptive_avg_pool2d)(x, self.output_size)
 
 
 class AdaptiveAvgPool1d(_AdaptivePool):
     _rank = 1
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.adaptive_avg_pool1d(x, self.output_size)
-
 
 class AdaptiveAvgPool2d(_AdaptivePool):
     _rank = 2
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(x, self.output_size)

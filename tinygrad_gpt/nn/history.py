@@ -59,9 +59,6 @@ class History(LooksBack):
         slots = min(self.length + SPARE, current.cache.capacity)
         return current.state(self, (slots + 2, *like.shape[2:]), dtype, slots, SPARE)
 
-    def extra_repr(self) -> str:
-        return str(self.length)
-
 
 @routine
 def _read(ring: Array, positions: Array, length: int) -> Array:

@@ -14,7 +14,7 @@ Gradients = tuple[Tensor | None, ...]
 def call_with_hooks(module: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for handle in _handles(module, "before forward"):
         if (new := handle.call(module, args, *[kwargs] * handle.with_kwargs)) is not None:
-            args, kwargs = new if handle.with_kwargs else (_as_tuple(new), kwargs)
+            args, kwargs = new if handle.with_kwargs else (new if isinstance(new, tuple) else (new,), kwargs)
     watcher = _GradientWatcher(module, args) if _handles(module, "before backward", "backward") else None
     output = forward(*(watcher.inputs if watcher else args), **kwargs)
     for handle in _handles(module, "forward"):
@@ -25,10 +25,6 @@ def call_with_hooks(module: Any, forward: Callable[..., Any], args: tuple[Any, .
 
 def _handles(module: Any, *when: str) -> list[HookHandle]:
     return [handle for handle in module._hooks if handle and handle.when in when]
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
 
 
 class _GradientWatcher:
@@ -91,9 +87,8 @@ def _intercepted(values: Sequence[Any], change: Callable[[Gradients], Gradients]
 @waiting
 def intercept(*values: Array, change: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Rule:
     def backward(grads: Sequence[Array], *_: Any) -> list[Array]:
-        return [
-            grad.detach().copy()._data for grad in change([Tensor(grad) for grad in grads])
-        ]  # a hook may keep either
+        # Copies go in and come out, since a hook may keep either.
+        return [grad.detach().copy()._data for grad in change([Tensor(grad) for grad in grads])]
 
     return tuple(x.copy() for x in values), VJP(backward)
 

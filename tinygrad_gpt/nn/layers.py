@@ -38,9 +38,6 @@ class Linear(Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}" + (", bias=False" if self.bias is None else "")
-
 
 class Embedding(Module):
     padding_idx: int | None = None
@@ -77,9 +74,6 @@ class Embedding(Module):
             raise ValueError(f"padding_idx must be one of the {self.num_embeddings} rows; got {index}")
         return index % self.num_embeddings
 
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}"
-
 
 class _Norm(Module):
     """As in PyTorch, neither norm is an instance of the other."""
@@ -101,9 +95,6 @@ class _Norm(Module):
         if self.weight is not None:
             init.ones_(self.weight)
         init.place(self, device, dtype)
-
-    def extra_repr(self) -> str:
-        return ", ".join(map(str, self.normalized_shape))
 
 
 class LayerNorm(_Norm):
@@ -153,9 +144,6 @@ class RotaryEmbedding(Module):
         angles = position_angles(positions, self.head_dim, self.base, self.frequencies)
         return angles.cos().to(dtype), angles.sin().to(dtype)
 
-    def extra_repr(self) -> str:
-        return f"{self.head_dim}, base={self.base}"
-
 
 class Dropout(Module):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
@@ -165,9 +153,6 @@ class Dropout(Module):
         if not (self.p and self.training):
             return x
         return (in_place(F.dropout) if self.inplace else F.dropout)(x, self.p, True)
-
-    def extra_repr(self) -> str:
-        return str(self.p)
 
 
 class Identity(Module):

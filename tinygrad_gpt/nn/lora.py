@@ -34,10 +34,8 @@ class LoRALinear(Module):
     def __init__(self, base: Linear, rank: int, alpha: float | None = None) -> None:
         self.in_features, self.out_features = base.in_features, base.out_features
         self.weight, self.bias, self._hooks = base.weight, base.bias, base._hooks
-        self.lora_a, self.lora_b = (
-            init.new_parameter(rank, base.in_features),
-            init.new_parameter(base.out_features, rank),
-        )
+        self.lora_a = init.new_parameter(rank, base.in_features)
+        self.lora_b = init.new_parameter(base.out_features, rank)
         self.scale = 1.0 if alpha is None else alpha / rank
         init.uniform_(self.lora_a, -(base.in_features**-0.5), base.in_features**-0.5)
         base.requires_grad_(False)

@@ -312,7 +312,7 @@ class Module(PyTorchNames):
     # Printing
 
     def extra_repr(self) -> str:
-        return ""
+        return printing.arguments_of(self)
 
     def __repr__(self) -> str:
         return printing.as_text(self)

@@ -1,11 +1,25 @@
 """A Module as a tree: text for the terminal, and HTML for a notebook."""
 
 import html
+import inspect
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from tinygrad_gpt.tensor import Tensor
+
+
+def arguments_of(layer: Any) -> str:
+    """Those of one of the library's layers, as in a call that builds it. What is at its default is left out."""
+    kind, shown = next(base for base in type(layer).__mro__ if base.__module__.startswith("tinygrad_gpt.")), []
+    for name, argument in inspect.signature(kind).parameters.items():
+        value = getattr(layer, name, argument.default)
+        value = False if name == "bias" and value is None else value
+        sizes = value if isinstance(value, tuple) else (value,)  # one for each axis. A longer tuple is data
+        if isinstance(value, int | float | str | tuple) and set(sizes) != {argument.default} and len(sizes) < 5:
+            label = "" if argument.default is argument.empty else f"{name}="
+            shown.append(label + repr(sizes[0] if len(sizes) == 1 else value))
+    return ", ".join(shown)
 
 
 def _children(module: Any, above: tuple[Any, ...]) -> Iterator[tuple[str, Any, str, int]]:

@@ -45,11 +45,8 @@ class Methods:
     __mod__, __rmod__, __imod__ = operators(functions.remainder)
     __pow__, __rpow__, __ipow__ = operators(arithmetic.power)
     __matmul__, __rmatmul__, __imatmul__ = operators(reductions.matmul)
-    __neg__, __abs__, __invert__ = (
-        arithmetic.negative.method(),
-        arithmetic.absolute.method(),
-        arithmetic.invert.method(),
-    )
+    __neg__, __abs__ = arithmetic.negative.method(), arithmetic.absolute.method()
+    __invert__ = arithmetic.invert.method()
     __eq__, __ne__ = named("equal"), named("not_equal")  # type: ignore[assignment]
     __lt__, __le__ = named("less"), named("less_equal")
     __gt__, __ge__ = named("greater"), named("greater_equal")
@@ -69,12 +66,8 @@ class Methods:
 
     abs, sign, sqrt = arithmetic.absolute.method(), functions.sign.method(), functions.sqrt.method()
     exp, exp2, expm1 = functions.exp.method(), functions.exp2.method(), functions.expm1.method()
-    log, log2, log10, log1p = (
-        functions.log.method(),
-        functions.log2.method(),
-        functions.log10.method(),
-        functions.log1p.method(),
-    )
+    log, log1p = functions.log.method(), functions.log1p.method()
+    log2, log10 = functions.log2.method(), functions.log10.method()
     sigmoid, erf = functions.sigmoid.method(), functions.erf.method()
     sin, cos, tan = functions.sin.method(), functions.cos.method(), functions.tan.method()
     sinh, cosh, tanh = functions.sinh.method(), functions.cosh.method(), functions.tanh.method()
@@ -111,18 +104,10 @@ class Methods:
 
     reshape, broadcast_to = views.reshaped, views.broadcast
     transpose, swapaxes, moveaxis = views.transpose, views.swapped, rearranging.moveaxis
-    squeeze, unsqueeze, flatten, unflatten = (
-        rearranging.squeeze,
-        rearranging.unsqueeze,
-        rearranging.flatten,
-        rearranging.unflatten,
-    )
-    split, chunk, tile, repeat_interleave = (
-        views.split,
-        rearranging.chunk,
-        rearranging.tile,
-        rearranging.repeat_interleave,
-    )
+    squeeze, unsqueeze = rearranging.squeeze, rearranging.unsqueeze
+    flatten, unflatten = rearranging.flatten, rearranging.unflatten
+    split, chunk = views.split, rearranging.chunk
+    tile, repeat_interleave = rearranging.tile, rearranging.repeat_interleave
     flip, roll, pad = rearranging.flip, rearranging.roll, padding.pad
     tril, triu, diagonal, diag = rearranging.tril, rearranging.triu, rearranging.diagonal, rearranging.diag
 

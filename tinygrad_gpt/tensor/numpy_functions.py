@@ -15,10 +15,6 @@ from tinygrad_gpt.tensor.ops.constructors import as_tensors
 from tinygrad_gpt.tensor.tensor import Operand, Tensor, can_get_gradient, extend_tensor
 
 
-def _method(name: str) -> Callable[..., Any]:
-    return lambda x, *others: getattr(as_tensors(x, *others)[0], name)(*others)
-
-
 def _truths(how: str) -> Callable[..., Any]:
     return lambda *operands: arithmetic.bitwise(*(x != 0 for x in as_tensors(*operands)), how=how)
 
@@ -28,9 +24,8 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(arithmetic.compare, how=name) for name in arithmetic.COMPARISONS},
     **{name: functools.partial(arithmetic.bitwise, how=name) for name in arithmetic.BITWISE},
     **{f"logical_{name}": _truths(f"bitwise_{name}") for name in ("and", "or", "xor")},
-    **{
-        name: _method(name) for name in ("floor", "ceil", "trunc", "square", "reciprocal", "isnan", "isinf", "isfinite")
-    },
+    **{name: getattr(functions, name) for name in ("floor", "ceil", "trunc", "square", "reciprocal")},
+    **{name: getattr(functions, name) for name in ("isnan", "isinf", "isfinite")},
     "matmul": reductions.matmul,
     "rint": functions.round,
     "fabs": arithmetic.absolute,
@@ -69,9 +64,8 @@ def _take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> T
     x, index = as_tensors(arr, indices)
     x, axis = (x.flatten(), 0) if axis is None else (x, axis)
     shape = [size if at == axis % x.ndim or size != 1 else x.shape[at] for at, size in enumerate(index.shape)]
-    return x.broadcast_to([*shape[: axis % x.ndim], x.shape[axis], *shape[axis % x.ndim + 1 :]]).gather(
-        axis, index.broadcast_to(shape)
-    )
+    whole = [*shape[: axis % x.ndim], x.shape[axis], *shape[axis % x.ndim + 1 :]]
+    return x.broadcast_to(whole).gather(axis, index.broadcast_to(shape))
 
 
 def _diff(a: Tensor, n: int = 1, axis: int = -1) -> Any:
@@ -168,9 +162,8 @@ class NumpyProtocols:
             return getattr(ufunc, method)(*as_arrays(inputs), **options)
         if method != "__call__" or options or name not in UFUNCS:
             return _on_copies(getattr(ufunc, method), name, inputs, options)
-        if (
-            name in arithmetic.COMPARISONS + arithmetic.BITWISE
-        ):  # numpy has made a scalar into an array, which would promote
+        if name in arithmetic.COMPARISONS + arithmetic.BITWISE:
+            # numpy has made a scalar into an array, which would promote
             inputs = tuple(x[()] if type(x) is np.ndarray else x for x in inputs)
         return UFUNCS[name](*inputs)
 

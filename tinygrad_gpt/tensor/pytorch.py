@@ -28,9 +28,8 @@ def _expand(x: Tensor, *shape: Any) -> Tensor:
 
 
 def _is_contiguous(x: Tensor) -> bool:
-    steps = zip(
-        getattr(x._data, "strides", ()), x.shape, range(1, x.ndim + 1), strict=False
-    )  # a formula's value has none
+    strides = getattr(x._data, "strides", ())  # a formula's value has none
+    steps = zip(strides, x.shape, range(1, x.ndim + 1), strict=False)
     return all(size == 1 or stride == x.itemsize * math.prod(x.shape[after:]) for stride, size, after in steps)
 
 

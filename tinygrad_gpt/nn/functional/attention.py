@@ -107,8 +107,7 @@ def _by_distance(
 def _in_same_document(at_query: Tensor, documents: Tensor) -> Tensor:
     ids = documents[:, None, None]  # (batch, 1, 1, keys)
     own = documents[arange(len(documents), device=documents.device)[:, None, None, None], at_query]
-    same: Tensor = own == ids
-    return same
+    return own == ids
 
 
 def marks_padding(mask: Array, queries: int, keys: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +27,8 @@ def window_max(x: Tensor, *, window: Window) -> Tensor:
     lowest = -math.inf if is_float(x.dtype) else 0 if x.dtype == bool else np.iinfo(x.dtype).min
     seen = windows(x, window=window, padding=lowest)
     is_real = windows(ones(1, 1, *x.shape[2:], dtype="int8", device=x.device), window=window)
-    winners = where(
-        (seen == lowest).all(2, keepdims=True), *(each.argmax(2, keepdims=True) for each in (is_real, seen))
-    )
+    all_lowest = (seen == lowest).all(2, keepdims=True)
+    winners = where(all_lowest, is_real.argmax(2, keepdims=True), seen.argmax(2, keepdims=True))
     taps = arange(seen.shape[2], device=x.device).reshape(-1, *[1] * len(window.size))
     return where(taps == winners, seen, 0).sum(2).to(x.dtype)
 
@@ -46,7 +46,7 @@ def conv1d(
 
     `padding` is a number, "valid" for none, "same" to keep the length, or "causal" to keep it and never look ahead.
     """
-    return _conv(1, x, weight, bias, stride, padding, dilation, groups)
+    return _conv(1, x, weight, bias, groups, stride, padding, dilation)
 
 
 def conv2d(
@@ -59,26 +59,17 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """x (batch, in, height, width), weight (out, in / groups, *kernel_size), bias (out,) -> (batch, out, *places)"""
-    return _conv(2, x, weight, bias, stride, padding, dilation, groups)
+    return _conv(2, x, weight, bias, groups, stride, padding, dilation)
 
 
-def _conv(
-    rank: int,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
-    groups: int,
-) -> Tensor:
+def _conv(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *sliding: Any) -> Tensor:
     if weight.ndim != rank + 2 or not weight.size or groups < 1 or len(weight) % groups:
         raise ValueError(
             f"conv{rank}d needs a weight of {rank + 2} axes, whose first {groups} groups can share; got {weight.shape}"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"a weight of shape {weight.shape} needs a bias of shape {weight.shape[:1]}; got {bias.shape}")
-    window = Window.of(rank, weight.shape[2:], stride, padding, dilation)
+    window = Window.of(rank, weight.shape[2:], *sliding)
 
     def run(batch: Tensor) -> Tensor:
         if batch.shape[1] != groups * weight.shape[1]:

@@ -59,10 +59,8 @@ def nll_loss(
 ) -> Tensor:
     """`cross_entropy`, of what `log_softmax` has already made."""
     log_probs = _classes_last(log_probs, target, axis)
-    ids, weights = (
-        _as_targets(target, log_probs.shape, log_probs.device, ignore_index),
-        _class_weights(weight, log_probs),
-    )
+    ids = _as_targets(target, log_probs.shape, log_probs.device, ignore_index)
+    weights = _class_weights(weight, log_probs)
     losses = _expected_surprise(log_probs, _one_hot(ids, log_probs.shape[-1]), weights)
     return _over_real_targets(losses, ids, weights, ignore_index, reduction)
 
@@ -97,8 +95,7 @@ def _expected_surprise(log_probs: Tensor, probs: Tensor, weight: Tensor | None) 
 
 
 def _one_hot(ids: Tensor, classes: int) -> Tensor:
-    chosen: Tensor = ids.reshape(*ids.shape, 1) == arange(classes, device=ids.device)
-    return chosen
+    return ids.reshape(*ids.shape, 1) == arange(classes, device=ids.device)
 
 
 def _over_real_targets(losses: Tensor, ids: Tensor, weight: Tensor | None, ignore_index: int, reduction: str) -> Tensor:
@@ -142,9 +139,8 @@ def _as_targets(target: Operand, logits_shape: tuple[int, ...], device: str, ign
 
 
 def _is_soft(target: Operand, logits: Tensor) -> bool:
-    return _shape_of(target) == logits.shape and is_float(
-        (target if hasattr(target, "dtype") else Tensor(target)).dtype
-    )
+    has_classes = _shape_of(target) == logits.shape
+    return has_classes and is_float((target if hasattr(target, "dtype") else Tensor(target)).dtype)
 
 
 def _class_weights(weight: Operand | None, scores: Tensor) -> Tensor | None:

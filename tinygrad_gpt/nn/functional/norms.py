@@ -53,5 +53,4 @@ def _over_last_axes(norm: fused, x: Tensor, normalized_shape: Shape, *affine: Te
     if len(shape) > 1:
         flat = (None if part is None else part.flatten() for part in affine)
         return _over_last_axes(norm, x.reshape(-1, math.prod(shape)), math.prod(shape), *flat, eps=eps).reshape(x.shape)
-    y: Tensor = norm(x, *affine, eps=eps)
-    return y
+    return norm(x, *affine, eps=eps)

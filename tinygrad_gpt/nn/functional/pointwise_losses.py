@@ -33,9 +33,8 @@ def smooth_l1_loss(prediction: Tensor, target: Operand, *, reduction: str = "mea
     if not beta >= 0:
         raise ValueError(f"beta must be 0 or more; got {beta}")
     target = _target("smooth_l1_loss", prediction, target)
-    return reduced(
-        huber(prediction, target, bend=beta, slope=1) if beta else absolute_error(prediction, target), reduction
-    )
+    losses = huber(prediction, target, bend=beta, slope=1) if beta else absolute_error(prediction, target)
+    return reduced(losses, reduction)
 
 
 def binary_cross_entropy(
@@ -57,9 +56,8 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy(sigmoid(logits), target)`. `pos_weight` scales the term of the positive class."""
     factors = _factor("weight", weight, logits), _factor("pos_weight", pos_weight, logits)
-    return reduced(
-        logistic_loss(logits, _target("binary_cross_entropy_with_logits", logits, target), *factors), reduction
-    )
+    target = _target("binary_cross_entropy_with_logits", logits, target)
+    return reduced(logistic_loss(logits, target, *factors), reduction)
 
 
 def kl_div(log_probs: Tensor, target: Operand, *, reduction: str = "mean", log_target: bool = False) -> Tensor:

@@ -1,15 +1,14 @@
 """The linear scan: the recurrence inside minGRU, Mamba and their kin."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from tinygrad_gpt import tensor
 from tinygrad_gpt.backend import Array, array_module, widened
+from tinygrad_gpt.nn.functional.losses import as_operand
 from tinygrad_gpt.tensor import Operand, Rule, Tensor, concatenate, op
-from tinygrad_gpt.tensor.ops.arithmetic import float_dtype
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype, widest_float
 
 
 def linear_scan(a: Operand, b: Tensor, initial: Operand | None = None, *, axis: int = 1) -> Tensor:
@@ -17,8 +16,8 @@ def linear_scan(a: Operand, b: Tensor, initial: Operand | None = None, *, axis: 
 
     `a` and `b` broadcast. `initial` is h[-1], without the time axis. If there is none, h[0] is b[0].
     """
-    a = a if isinstance(a, Tensor) else Tensor(a, dtype=float_dtype(b), device=b.device)
-    shape, dtype = np.broadcast_shapes(a.shape, b.shape), float_dtype(a) if a.dtype == b.dtype else _wider(a, b)
+    a = as_operand(a, b)
+    shape, dtype = np.broadcast_shapes(a.shape, b.shape), widest_float([float_dtype(a), float_dtype(b)])
     axis = np.lib.array_utils.normalize_axis_index(axis, len(shape))
     before, time, after = shape[:axis], shape[axis], shape[axis + 1 :]
 
@@ -36,38 +35,24 @@ def linear_scan(a: Operand, b: Tensor, initial: Operand | None = None, *, axis: 
     return scan(a, b).reshape(shape)
 
 
-def _wider(a: Tensor, b: Tensor) -> Any:
-    """Two different dtypes meet in float32, unless one is float64."""
-    return "float64" if np.float64 in (a.dtype, b.dtype) else "float32"
-
-
 @op
 def scan(a: Array, b: Array) -> Rule:
     """a and b are (batch, time, width)."""
-    h = _recur(a, b)
-    return h, *_derivatives(a, h, _recur, array_module(b))
+    h, xp = _recur(a, b), tensor if isinstance(b, Tensor) else array_module(b)
+
+    def of_b(grad: Array) -> Array:  # g[t] = a[t+1] * g[t+1] + grad[t] is a scan too, from the end
+        return _recur(xp.concatenate([a[:, :1], a[:, :0:-1]], 1), grad[:, ::-1])[:, ::-1]
+
+    def of_a(grad: Array) -> Array:
+        return xp.concatenate([xp.zeros_like(h[:, :1]), of_b(grad)[:, 1:] * h[:, :-1]], 1)
+
+    return h, of_a, of_b
 
 
 def _recur(a: Array, b: Array) -> Array:
+    if isinstance(a, Tensor):  # under `grad`
+        return scan(a, b)
     a, h = widened(a), widened(b).copy()
     for t in range(1, h.shape[1]):
         h[:, t] += a[:, t] * h[:, t - 1]
     return h.astype(b.dtype, copy=False)
-
-
-def _derivatives(a: Any, h: Any, run: Callable[[Any, Any], Any], xp: Any) -> tuple[Callable[[Any], Any], ...]:
-    """On arrays or on Tensors."""
-
-    def of_b(grad: Any) -> Any:  # g[t] = a[t+1] * g[t+1] + grad[t] is a scan too, from the end
-        return run(xp.concatenate([a[:, :1], a[:, :0:-1]], 1), grad[:, ::-1])[:, ::-1]
-
-    def of_a(grad: Any) -> Any:
-        return xp.concatenate([xp.zeros_like(h[:, :1]), of_b(grad)[:, 1:] * h[:, :-1]], 1)
-
-    return of_a, of_b
-
-
-@scan.on_tensors
-def _scan_on_tensors(a: Tensor, b: Tensor) -> Rule:
-    h = scan(a, b)
-    return h, *_derivatives(a, h, scan, tensor)

@@ -87,6 +87,8 @@ def overlap_add(parts: Array, *, window: Window, shape: tuple[int, ...]) -> Rule
 
 
 def _cut(x: Array, window: Window, padding: float) -> Array:
+    if isinstance(x, Tensor):  # under `grad`
+        return windows(x, window=window, padding=padding)
     xp, leading, shape = array_module(x), x.shape[:2], x.shape[2:]
     parts = xp.empty((*leading, math.prod(window.size), *window.places(shape)), x.dtype)
     padded = xp.full((*leading, *window.padded(shape)), padding, x.dtype)
@@ -97,17 +99,9 @@ def _cut(x: Array, window: Window, padding: float) -> Array:
 
 
 def _add_up(parts: Array, window: Window, shape: tuple[int, ...]) -> Array:
+    if isinstance(parts, Tensor):
+        return overlap_add(parts, window=window, shape=shape)
     padded = array_module(parts).zeros((*parts.shape[:2], *window.padded(shape)), wide_dtype(parts.dtype))
     for tap, seen in enumerate(window.taps(shape)):
         padded[seen] += parts[:, :, tap]
     return padded[window.inside(shape)].astype(parts.dtype)
-
-
-@windows.on_tensors
-def _windows_on_tensors(x: Tensor, *, window: Window, padding: float = 0.0) -> Rule:
-    return windows(x, window=window, padding=padding), lambda grad: overlap_add(grad, window=window, shape=x.shape[2:])
-
-
-@overlap_add.on_tensors
-def _overlap_add_on_tensors(parts: Tensor, *, window: Window, shape: tuple[int, ...]) -> Rule:
-    return overlap_add(parts, window=window, shape=shape), lambda grad: windows(grad, window=window)

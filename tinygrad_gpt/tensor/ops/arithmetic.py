@@ -31,9 +31,9 @@ def as_float(x: Array) -> Array:
 def widest_float(dtypes: list[Any]) -> Any:
     """The type that holds all the floats among these, or None. For float16 with bfloat16 it is float32."""
     floats = set(filter(backend.is_float, dtypes))
-    return (
-        max(map(backend.wide_dtype, floats), key=lambda x: x.itemsize) if len(floats) > 1 else next(iter(floats), None)
-    )
+    if len(floats) > 1:
+        return max(map(backend.wide_dtype, floats), key=lambda x: x.itemsize)
+    return next(iter(floats), None)
 
 
 def promote(a: Array, b: Array, to_float: bool = False) -> tuple[Array, Array]:

@@ -32,13 +32,10 @@ def _make(values: Any, default: DType, options: Options) -> Tensor:
     return x
 
 
-def _over(defaults: Options, options: Options) -> Options:
-    """An option that is None takes its default."""
-    return defaults | cast(Options, {key: value for key, value in options.items() if value is not None})
-
-
 def _like(x: Tensor, options: Options) -> Options:
-    return _over(Options(dtype=x.dtype, device=x.device), options)
+    """An option that is None takes its default."""
+    given = cast(Options, {key: value for key, value in options.items() if value is not None})
+    return Options(dtype=x.dtype, device=x.device) | given
 
 
 def as_tensors(*operands: Any) -> list[Tensor]:
@@ -64,11 +61,8 @@ def full(shape: Shape, value: float | Tensor, **options: Unpack[Options]) -> Ten
 
 def _filled(shape: backend.Shape, value: Any, options: Options) -> Tensor:
     dtype = as_dtype(Tensor(value).dtype if (given := options.get("dtype")) is None else given)
-    return _make(
-        Tensor.wrap(filled(shape=shape, dtype=dtype, device=options.get("device") or "cpu", value=value)),
-        dtype,
-        options,
-    )
+    values = filled(shape=shape, dtype=dtype, device=options.get("device") or "cpu", value=value)
+    return _make(Tensor.wrap(values), dtype, options)
 
 
 def zeros(*shape: Shape, **options: Unpack[Options]) -> Tensor:

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_gpt.backend import Array, array_module, is_float, wide_dtype, widened
 from tinygrad_gpt.tensor.operation import Rule, op
-from tinygrad_gpt.tensor.ops.arithmetic import float_dtype, where
+from tinygrad_gpt.tensor.ops.arithmetic import float_dtype, to, where
 from tinygrad_gpt.tensor.ops.constructors import arange
 from tinygrad_gpt.tensor.ops.functions import logaddexp
 from tinygrad_gpt.tensor.ops.reductions import Chosen
@@ -82,8 +82,7 @@ def logcumsumexp(x: Tensor, axis: int | None = None) -> Tensor:
     """log(cumsum(exp(x))), which neither overflows nor underflows."""
     x, axis = _with_axis(x, axis)
     (y,) = scan(lambda a, b: [logaddexp(a[0], b[0])], [x.to(wide_dtype(float_dtype(x))).swapaxes(0, axis)])
-    result: Tensor = y.swapaxes(0, axis).to(float_dtype(x))
-    return result
+    return to(y.swapaxes(0, axis), float_dtype(x))
 
 
 @takes_dim

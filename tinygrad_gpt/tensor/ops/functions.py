@@ -261,8 +261,7 @@ def lerp(start: Tensor, end: Operand, weight: Operand) -> Tensor:
 
 
 def isnan(x: Tensor) -> Tensor:
-    result: Tensor = x != x
-    return result
+    return x != x
 
 
 def isinf(x: Tensor) -> Tensor:

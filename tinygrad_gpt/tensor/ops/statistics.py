@@ -96,18 +96,14 @@ def norm(x: Tensor, ord: float = 2, axis: Axis = None, keepdims: bool = False) -
         raise ValueError(f"ord must be a number, and 2 gives a matrix's Frobenius norm; got {ord!r}")
     if ord == 0:
         return (x != 0).sum(axis, keepdims).to(float_dtype(x))
+    extreme = reductions.max if ord > 0 else reductions.min
     if abs(ord) == math.inf and x.size:
-        extreme: Tensor = (reductions.max if ord > 0 else reductions.min)(
-            abs(x.to(float_dtype(x))), axis=axis, keepdims=keepdims
-        )
-        return extreme
+        return extreme(abs(x.to(float_dtype(x))), axis=axis, keepdims=keepdims)
     wide = x.to("float64")  # the powers of large float32 values overflow
     if ord in (1, 2) or not x.size:
         y = _root((wide * wide).sum(axis, keepdims), 2) if ord == 2 else abs(wide).sum(axis, keepdims)
         return y.to(float_dtype(x))
-    unit = (reductions.max if ord > 0 else reductions.min)(
-        abs(wide.detach()), axis, keepdims=True
-    )  # so that no power is above 1
+    unit = extreme(abs(wide.detach()), axis, keepdims=True)  # so that no power is above 1
     is_plain = (unit != 0) & (unit != math.inf)
     ratios = where(is_plain, abs(wide), 1) / where(is_plain, unit, 1)
     powers = where(ratios == 0, 0, where(ratios == 0, 1, ratios) ** ord)

@@ -1,8 +1,5 @@
 """Solving a triangular system, as the delta rule does for each chunk of tokens."""
 
-from collections.abc import Callable
-from typing import Any
-
 from tinygrad_gpt.backend import Array, array_module, product, widened
 from tinygrad_gpt.tensor.operation import Rule, waiting
 from tinygrad_gpt.tensor.ops.arithmetic import float_dtype, where
@@ -26,28 +23,19 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, unitriangular: bool =
 @waiting  # CuPy's products cannot be put into a CUDA graph
 def substitute(a: Array, b: Array, *, upper: bool) -> Rule:
     x = _row_by_row(a, b, upper=upper)
-    return x, *_derivatives(a, x, _row_by_row, upper)
+
+    def of_b(grad: Array) -> Array:
+        return _row_by_row(a.swapaxes(-1, -2), grad, upper=not upper)
+
+    return x, lambda grad: -product(of_b(grad), x.swapaxes(-1, -2)), of_b
 
 
 def _row_by_row(a: Array, b: Array, *, upper: bool) -> Array:
     """Each row of x follows from the rows that are already known, while the others are still zero."""
+    if isinstance(a, Tensor):  # under `grad`
+        return substitute(a, b, upper=upper)
     dtype, a, b = a.dtype if a.dtype == b.dtype else None, widened(a), widened(b)
     x, rows = array_module(b).zeros_like(a[..., :1] * b), range(a.shape[-1])
     for i in reversed(rows) if upper else rows:
         x[..., i, :] = (b[..., i, :] - (a[..., i, None, :] @ x)[..., 0, :]) / a[..., i, i, None]
     return x.astype(dtype or x.dtype, copy=False)
-
-
-def _derivatives(a: Any, x: Any, solve: Callable[..., Any], upper: bool) -> tuple[Callable[[Any], Any], ...]:
-    """On arrays or on Tensors."""
-
-    def of_b(grad: Any) -> Any:
-        return solve(a.swapaxes(-1, -2), grad, upper=not upper)
-
-    return lambda grad: -product(of_b(grad), x.swapaxes(-1, -2)), of_b
-
-
-@substitute.on_tensors
-def _(a: Tensor, b: Tensor, *, upper: bool) -> Rule:
-    x = substitute(a, b, upper=upper)
-    return x, *_derivatives(a, x, substitute, upper)
