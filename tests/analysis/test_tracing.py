@@ -145,6 +145,11 @@ def test_ids_are_drawn_as_the_input_that_they_are():
     assert "y" in lines and "constant" not in lines
 
 
+def test_every_op_is_drawn_with_its_gradient():
+    lines = lines_of(draw_graph(lambda x: x[[0, 0]].sum() * 3, x=[1.0, 2.0]))
+    assert "take | value [1, 1] | grad [3, 3]" in " | ".join(lines)
+
+
 def test_a_large_graph_is_refused():
     with pytest.raises(ValueError, match="up to 60 ops"):
         draw_graph(lambda x: sum([x] * 10**6), x=1.0)

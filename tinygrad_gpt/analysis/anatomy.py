@@ -61,7 +61,6 @@ class Anatomy:
         self.head = Matrix(config.embed_dim * config.vocab_size)
         self.block_weights = int(self.depth * sum(layer.weight.size for layer in _linears(model.blocks)))
         self.ff_size = _linears(model.blocks)[-1].in_features
-        self.kv_values_per_token = self.kv_values(1)
         self._kept = [values_kept(part) for part in (model, *model.blocks)]
 
     def kv_values(self, context: int) -> int:
@@ -77,9 +76,8 @@ class Anatomy:
     def activations(self, recompute: bool) -> int:
         """Values held for each token."""
         whole, *blocks = self._kept
-        in_blocks = (
-            self.config.num_layers * self.config.embed_dim + max(blocks) if recompute else self.depth * sum(blocks)
-        )
+        inputs = self.config.num_layers * self.config.embed_dim
+        in_blocks = inputs + max(blocks) if recompute else self.depth * sum(blocks)
         return int(whole - sum(blocks) + in_blocks + max(blocks))  # and the gradients within one block
 
 

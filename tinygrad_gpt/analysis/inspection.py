@@ -120,10 +120,8 @@ def token_texts(tokenizer: Tokenizer, count: int) -> list[str]:
         if token >= count:
             continue
         if "\ufffd" in texts[token]:
-            is_bytes = byte_of.keys() >= set(spelling)
-            texts[token] = bytes(map(byte_of.__getitem__, spelling) if is_bytes else spelling.encode()).decode(
-                errors="backslashreplace"
-            )
+            raw = bytes(map(byte_of.__getitem__, spelling)) if byte_of.keys() >= set(spelling) else spelling.encode()
+            texts[token] = raw.decode(errors="backslashreplace")
         elif spelling.startswith("\u2581") and "\u2581" not in texts[token]:  # alone, it loses its leading space
             texts[token] = spelling.replace("\u2581", " ")
     return texts

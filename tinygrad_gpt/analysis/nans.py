@@ -9,6 +9,7 @@ import numpy as np
 from tinygrad_gpt.backend import Array, array_module, is_array, is_float, to_numpy, widened
 from tinygrad_gpt.backend.context import reference
 from tinygrad_gpt.backend.profiling import Watcher, watching
+from tinygrad_gpt.backend.trees import leaves
 from tinygrad_gpt.nn.parameter import running
 from tinygrad_gpt.tensor import Tensor
 from tinygrad_gpt.tensor.pending import computed
@@ -53,7 +54,7 @@ class _Detector(Watcher):
 
     def checking(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def checked(*arguments: Any, **options: Any) -> Any:
-            inputs = list(_floats_in(arguments))
+            inputs = _floats_in(arguments)
             was_nan = [_has_nan(array) for array in inputs]
             result = run(*arguments, **options)
             clean = [array for array, bad in zip(inputs, was_nan, strict=True) if not bad]
@@ -79,13 +80,9 @@ def _in_module() -> str:
     return f" in {path} ({type(modules[0]).__name__})" if path else f" in {type(modules[0]).__name__}"
 
 
-def _floats_in(value: Any) -> Iterator[Array]:
-    value = computed(value._data if isinstance(value, Tensor) else value)
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from _floats_in(item)
-    elif (is_array(value) or isinstance(value, np.generic)) and is_float(value.dtype) and value.size:
-        yield value
+def _floats_in(value: Any) -> list[Array]:
+    arrays = (computed(x._data if isinstance(x, Tensor) else x) for x in leaves(value))
+    return [x for x in arrays if (is_array(x) or isinstance(x, np.generic)) and is_float(x.dtype) and x.size]
 
 
 def _has_nan(array: Array) -> bool:

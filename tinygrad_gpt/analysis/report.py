@@ -103,7 +103,7 @@ def analyze(
         head_dim=anatomy.head_dim,
         ff_dim=anatomy.ff_size,
         score_scale=anatomy.head_dim**-0.5,
-        kv_values_per_token=anatomy.kv_values_per_token,
+        kv_values_per_token=anatomy.kv_values(1),
         kv_cache_bytes=kv_cache_bytes,
         weight_bytes=weight_bytes,
         gradient_bytes=weight_bytes,

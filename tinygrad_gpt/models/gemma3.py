@@ -129,10 +129,8 @@ class Gemma3Format(LlamaFormat):
         settings["rope_scaling"] = (ropes.get(GLOBAL) or {}) | (settings.get("rope_scaling") or {})
         settings |= {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
 
-        layers, window, period = (
-            settings[x] for x in ("num_hidden_layers", "sliding_window", "sliding_window_pattern")
-        )
-        kinds = settings.get("layer_types") or [LOCAL] * min(period - 1, layers) + [GLOBAL]
+        layers, window = settings["num_hidden_layers"], settings["sliding_window"]
+        kinds = settings.get("layer_types") or [LOCAL] * min(settings["sliding_window_pattern"] - 1, layers) + [GLOBAL]
         if set(kinds) - {LOCAL, GLOBAL} or len(settings.get("layer_types") or range(layers)) != layers or not window:
             raise ValueError(
                 f"it needs a sliding_window above 0, and layer_types of {LOCAL} or {GLOBAL} for each layer"

@@ -106,9 +106,8 @@ class GPT2(LanguageModel):
         residual_std = 0.02 / (2 * config.num_layers) ** 0.5
         for name, parameter in self.named_parameters():
             if parameter.ndim == 2:
-                nn.init.normal_(
-                    parameter, std=residual_std if name.endswith(("out_proj.weight", "down.weight")) else 0.02
-                )
+                is_output = name.endswith(("out_proj.weight", "down.weight"))
+                nn.init.normal_(parameter, std=residual_std if is_output else 0.02)
 
     def features(self, ids: Tensor, positions: Tensor, mask: Tensor | None, cache: nn.KVCache | None) -> Tensor:
         x = self.token_embedding(ids)  # (batch, time, embed_dim)

@@ -159,9 +159,8 @@ class LanguageModel(nn.Module):
         return [module for module in self.modules() if isinstance(module, kind)]
 
     def _as_batch(self, values: Operand, what: str = "token id", ignore: int | None = None) -> Tensor:
-        ids = as_ids(
-            values, getattr(self.config, "vocab_size", None) or 2**63 - 1, self.device, what=what, ignore=ignore
-        )
+        limit = getattr(self.config, "vocab_size", None) or 2**63 - 1
+        ids = as_ids(values, limit, self.device, what=what, ignore=ignore)
         if ids.ndim not in (1, 2) or not ids.size:
             raise ValueError(f"{what}s must have shape (batch, time) or (time,), and not be empty; got {ids.shape}")
         return ids if ids.ndim == 2 else ids[None]
@@ -253,9 +252,7 @@ class LanguageModel(nn.Module):
             raise ValueError(f"unknown quantization {kind!r}; use {' or '.join(map(repr, QUANTIZERS))}")
         if self.quantized not in (None, kind):
             raise ValueError(f"the weights are {self.quantized} already; load the model again to make them {kind}")
-        self.replace_modules(
-            {module: module.merged() for module in self.modules() if isinstance(module, nn.LoRALinear)}
-        )
+        self.replace_modules({adapter: adapter.merged() for adapter in self._layers(nn.LoRALinear)})
         QUANTIZERS[kind](self.eval())
         self.quantized = kind
         return self
@@ -268,8 +265,7 @@ class LanguageModel(nn.Module):
     # Facts about it
 
     def num_parameters(self) -> int:
-        quantized = [module.values.size for module in self.modules() if isinstance(module, Int8Weight)]
-        return super().num_parameters() + sum(quantized)
+        return super().num_parameters() + sum(weight.values.size for weight in self._layers(Int8Weight))
 
     def setting(self, name: str) -> Any:
         return setting(self, name)

@@ -89,14 +89,9 @@ class LlamaBlock(nn.Module):
             norm_gain=config.norm_gain,
         )
         self.feed_forward_norm = nn.RMSNorm(config.embed_dim, config.norm_eps, config.norm_gain)
-        if config.feed_forward == "squared_relu":
-            self.feed_forward: nn.FeedForward | nn.SwiGLU = nn.FeedForward(
-                config.embed_dim, config.ff_size, "squared_relu", bias=False
-            )
-        else:
-            self.feed_forward = (nn.GeGLU if config.feed_forward == "geglu" else nn.SwiGLU)(
-                config.embed_dim, config.ff_size
-            )
+        gated = {"swiglu": nn.SwiGLU, "geglu": nn.GeGLU}.get(config.feed_forward)
+        sizes = config.embed_dim, config.ff_size
+        self.feed_forward = gated(*sizes) if gated else nn.FeedForward(*sizes, "squared_relu", bias=False)
 
     def forward(
         self, x: Tensor, rotation: Rotation, mask: Tensor | None = None, cache: nn.LayerCache | None = None

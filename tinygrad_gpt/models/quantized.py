@@ -136,9 +136,8 @@ def is_exact_in_bfloat16(model: Module) -> bool:
     """Would `quantize_bfloat16` keep every weight's value? It merges adapters, whose sums would be rounded."""
     weights = {vars(x)["weight"] for x in narrow_layers(model)}
     has_adapters = any(isinstance(x, LoRALinear) for x in model.modules())
-    return not has_adapters and all(
-        x.dtype == "float32" and not (x.data.view(np.uint32) & 0xFFFF).any() for x in weights
-    )
+    fit = (x.dtype == "float32" and not (x.data.view(np.uint32) & 0xFFFF).any() for x in weights)
+    return not has_adapters and all(fit)
 
 
 def quantize_bfloat16(model: Module) -> None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tinygrad_gpt import nn
 from tinygrad_gpt.backend import random, to_numpy, widened
 from tinygrad_gpt.backend.context import reference
+from tinygrad_gpt.generation.cache_safety import is_library_class
 from tinygrad_gpt.models import registry
 from tinygrad_gpt.models.config import config_class_of, fields_of, fits_json, replaced, setting
 from tinygrad_gpt.models.patches import patches, unpatched
@@ -86,7 +87,7 @@ def checked(model: nn.Module) -> tuple[Family, Any]:
         actual, built = _attributes(own[name]), _attributes(layer)
         for key in (key for key in actual | built if actual.get(key) != built.get(key)):
             # An option of ours counts though a short input may not show it. Dropout is off in a loaded model.
-            is_option = _is_ours(type(layer)) and key in built and key not in ("p", "dropout", "_hooks")
+            is_option = is_library_class(type(layer)) and key in built and key not in ("p", "dropout", "_hooks")
             place = f"a hook on {name or 'the model'}" if key == "_hooks" else f"{name}.{key}".lstrip(".")
             if name or key not in SAVED_APART:
                 (lost if is_option and fits_json(vars(layer)[key]) else doubtful).append(place)
@@ -96,10 +97,6 @@ def checked(model: nn.Module) -> tuple[Family, Any]:
             "load as another model. Undo the change, or make it in the __init__ of a subclass with @register_model"
         )
     return family, config
-
-
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("tinygrad_gpt.")
 
 
 def _outline(model: nn.Module) -> dict[str, object]:

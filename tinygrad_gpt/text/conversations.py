@@ -122,12 +122,10 @@ def read_conversation(fields: Fields, taken: list[str], where: str, ignored: Col
     messages = _as_list(fields.pop(taken[0]), taken[0], where) if len(taken) == 1 else _alpaca(fields, taken, where)
     turns = [_turn(message, where, ignored) for message in messages]
     if not is_empty(fields.get("system")) and not any(message["role"] == "system" for message, _ in turns):
-        turns.insert(
-            0, _turn({"role": "system", "content": checked_string(fields.pop("system"), "system", where)}, where)
-        )
-    return Conversation(
-        [message for message, _ in turns], [i for i, (_, learned) in enumerate(turns) if learned], where
-    )
+        system = checked_string(fields.pop("system"), "system", where)
+        turns.insert(0, _turn({"role": "system", "content": system}, where))
+    answers = [index for index, (_, learned) in enumerate(turns) if learned]
+    return Conversation([message for message, _ in turns], answers, where)
 
 
 def _turn(message: object, where: str, ignored: Collection[str] = ()) -> tuple[Message, bool]:
@@ -135,9 +133,8 @@ def _turn(message: object, where: str, ignored: Collection[str] = ()) -> tuple[M
     fields = by_plain_names(message, ignored) if isinstance(message, dict) else {}
     if fields.get("tool_calls") or fields.get("function_call"):
         raise ValueError(f"{where}, has a tool call, and training on those is not implemented; remove that record")
-    if not (
-        keys := next((pair for pair in (("role", "content"), ("from", "value")) if fields.keys() >= {*pair}), None)
-    ):
+    keys = next((pair for pair in (("role", "content"), ("from", "value")) if fields.keys() >= {*pair}), None)
+    if not keys:
         raise ValueError(
             f"{where}, has the message {json.dumps(message)[:60]}; each needs a 'role' and a 'content', or ShareGPT's "
             "'from' and 'value'"

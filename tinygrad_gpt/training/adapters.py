@@ -28,10 +28,8 @@ def export_adapter(source: Source, out: Source, base: Source | None = None) -> N
         raise FileNotFoundError(f"an adapter needs its base model, and {error}. Name it with --base") from None
     if any(isinstance(module, nn.LoRALinear) for module in model.modules()):
         raise ValueError(f"{source} began from the adapter {base}, and peft needs a whole model as the base")
-    trained, state = (
-        nn.add_lora(load_model(checkpoint), record["recipe"]["model.lora"]),
-        StoredWeights(checkpoint, [ARRAYS]),
-    )
+    trained = nn.add_lora(load_model(checkpoint), record["recipe"]["model.lora"])
+    state = StoredWeights(checkpoint, [ARRAYS])
     trained.load_state_dict({name: state.read(f"/model/{name}") for name in trained.named_state()})
     adapters.check_base(model, adapters.identity(trained), base)
     adapters.write(trained, Path(out).expanduser(), base)

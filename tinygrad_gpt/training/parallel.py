@@ -13,18 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_gpt.backend import (
-    Array,
-    DeviceError,
-    array_module,
-    device_module,
-    device_of,
-    host,
-    nccl,
-    to_device,
-    to_numpy,
-    use_gpu,
-)
+from tinygrad_gpt import backend
+from tinygrad_gpt.backend import Array, DeviceError, array_module, device_of, host, nccl
 from tinygrad_gpt.tensor import Tensor
 from tinygrad_gpt.tensor.pending import computed
 from tinygrad_gpt.tensor.tensor import gradient
@@ -82,7 +72,9 @@ class MPIWorld(World):
         self.rank, self.size = self.everyone.Get_rank(), self.everyone.Get_size()
         self.neighbours = self.everyone.Split_type(mpi.COMM_TYPE_SHARED)
         self.ranks_on_host = self.neighbours.Get_size()
-        use_gpu(self.neighbours.Get_rank())  # now, or choosing the device would open the first card in every rank
+        backend.use_gpu(
+            self.neighbours.Get_rank()
+        )  # now, or choosing the device would open the first card in every rank
         self.nccl: nccl.Communicator | None = None
         self.notes = launch_notes(set().union(*self.neighbours.allgather(host.allowed_cores())))
         self._share_cores()
@@ -130,8 +122,8 @@ class MPIWorld(World):
         elif self.nccl is not None:
             self.nccl.sum(flat)
         else:
-            self._sum_in_place(on_host := to_numpy(flat))
-            flat[...] = to_device(on_host, device_of(flat))
+            self._sum_in_place(on_host := backend.to_numpy(flat))
+            flat[...] = backend.to_device(on_host, device_of(flat))
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
@@ -143,7 +135,7 @@ class MPIWorld(World):
     def use_device(self, device: str) -> str | None:
         if device != "cuda":
             return None
-        cards = self.neighbours.allgather(device_module(device).cuda.Device().pci_bus_id)
+        cards = self.neighbours.allgather(backend.device_module(device).cuda.Device().pci_bus_id)
         try:
             group, problem = nccl.unique_id(), None if len(set(cards)) == len(cards) else "ranks share a GPU"
         except DeviceError as error:

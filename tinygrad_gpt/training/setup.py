@@ -60,9 +60,7 @@ class Setup:
         self.own = {"model": model is not None, "optimizer": optimizer is not None}  # what the caller brought
         if optimizer and model is None:
             raise ValueError("an optimizer of your own needs the model whose parameters it holds; pass that too")
-        where_it_is = (
-            next((parameter.device for parameter in model.parameters()), "cpu") if model is not None else "auto"
-        )
+        where_it_is = "auto" if model is None else next((weight.device for weight in model.parameters()), "cpu")
         self.device, passed_over = choose_device(device or where_it_is)
         if passed_over:
             console.note(f"Using the CPU: {passed_over}.")
@@ -241,9 +239,7 @@ class Setup:
         return None if self.device == "cpu" else "bfloat16" if supports_bfloat16(self.device) else "float32"
 
     def _gains_from_bfloat16(self, model: nn.Module) -> bool:
-        is_open = (
-            self.recipe.train.dtype == "auto" and self.device == "cpu" and model.parameters()[0].dtype == "float32"
-        )
+        is_open = self._dtype() is None and model.parameters()[0].dtype == "float32"
         return is_open and (setting(model, "embed_dim") or 0) >= WIDE_ENOUGH_FOR_BFLOAT16 and bool(bfloat16_is_faster())
 
     def _describe(self, corpus: Corpus, training: Dataset, needed: float) -> None:

@@ -109,9 +109,8 @@ def train(
         recipe = _with_text(recipe or stored or Recipe(), text)
         if stored and folder and length:  # what the first call left open is in the stored recipe
             resuming.check_length(folder, length)
-            recipe = stored.replace(
-                {key: recipe.flat()[key] for key in recipe.given_keys() if recipe.flat()[key] != []}
-            )
+            given = {key: recipe.flat()[key] for key in recipe.given_keys()}
+            recipe = stored.replace({key: value for key, value in given.items() if value != []})
         elif epochs and "train.steps" in recipe.given_keys():
             raise ValueError("--epochs and --steps both set the length of the run; give one")
         texts = (*recipe.data.text, *(recipe.data.held_out_text or ()))

@@ -39,11 +39,8 @@ def _layout(x: Array) -> cublas.Layout | None:
     else:
         return None
     offsets = x.data.ptr | leading * size | batch_stride * size | 256
-    return (
-        cublas.Layout(size, *shape, leading, batch_stride, offsets & -offsets, transposed)
-        if batch_stride >= 0
-        else None
-    )
+    layout = cublas.Layout(size, *shape, leading, batch_stride, offsets & -offsets, transposed)
+    return layout if batch_stride >= 0 else None
 
 
 def _laid_out(x: Array) -> tuple[Array, cublas.Layout | None]:

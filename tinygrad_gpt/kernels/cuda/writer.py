@@ -123,11 +123,8 @@ def code(schedule: Schedule, kinds: str, first_size: int, pack: int) -> str:
             return f"const double v{at} = in{x.detail} ? *in{x.detail} : a{x.detail};"
         if x.op not in ("load", "store"):
             return f"const {_type(x.dtype)} v{at} = {_expression(x, values)};"
-        place = (
-            f"p{at}.values[i]"
-            if is_packed(x)
-            else f"{pointer(x)}[{' * '.join(values[-2:]) if x.level == PER_ELEMENT else 0}]"
-        )
+        index = " * ".join(values[-2:]) if x.level == PER_ELEMENT else 0
+        place = f"p{at}.values[i]" if is_packed(x) else f"{pointer(x)}[{index}]"
         if x.op == "load":
             return f"const {_type(x.dtype)} v{at} = {place};"
         return f"{'' if x.level == PER_ELEMENT else 'if (lane() == 0) '}{place} = {values[0]};"

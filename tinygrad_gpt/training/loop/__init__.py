@@ -1,5 +1,6 @@
 """The training loop: step, log, evaluate, save, sample."""
 
+import itertools
 import math
 import sys
 import time
@@ -145,9 +146,7 @@ class Loop:
         moment = time.perf_counter()
         speed = round(sum(outcome.tokens for outcome in self.unread) / (moment - self.clock), 1)
         rows: list[Row] = []
-        for step, (outcome, (loss, norm)) in enumerate(
-            zip(self.unread, values, strict=True), self.step - len(values) + 1
-        ):
+        for step, outcome, (loss, norm) in zip(itertools.count(self.step - len(values) + 1), self.unread, values):
             rows.append({"step": step, "loss": loss, "lr": outcome.lr, "grad_norm": norm, "tokens_per_second": speed})
             rows[-1].update(logged_means(outcome.logged, self.world))
             if math.isfinite(loss + norm):

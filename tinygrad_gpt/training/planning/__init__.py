@@ -88,9 +88,8 @@ class Planner:
         if model is None:
             recipe = self._with_optimizer(recipe, corpus, trained)
         elif "init" in recipe.model:
-            row = _tokens_a_row(
-                corpus, building.resolve(recipe, model, False, corpus.longest_example).train.context or 1
-            )
+            context = building.resolve(recipe, model, False, corpus.longest_example).train.context
+            row = _tokens_a_row(corpus, context or 1)
             recipe = self.filled(recipe, rule.fine_tuning(min(trained, tokens) / row))
         if corpus.held_out is None and not recipe.data.held_out_text and HELD_OUT_TO_TRAINED * trained < tokens / 10:
             share = max(HELD_OUT_TO_TRAINED * trained, 512) / tokens

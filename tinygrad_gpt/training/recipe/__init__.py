@@ -17,12 +17,7 @@ from tinygrad_gpt.text.parsing import parsed
 from tinygrad_gpt.text.reading import read_text
 from tinygrad_gpt.text.sources import Source, anchored
 from tinygrad_gpt.text.tokenizer import KINDS
-from tinygrad_gpt.training.recipe.settings import (
-    DataSettings,
-    OptimizerSettings,
-    ScheduleSettings,
-    TrainSettings,
-)
+from tinygrad_gpt.training.recipe.settings import DataSettings, OptimizerSettings, ScheduleSettings, TrainSettings
 
 FORMAT = 1
 MAX_WHOLE_NUMBER = 2**63 - 1  # TOML's limit

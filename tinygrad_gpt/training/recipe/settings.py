@@ -73,10 +73,5 @@ class TrainSettings:
 
 
 # These change what is reported or where the work is done, not what is learned, so a resumed run may alter them.
-ADJUSTABLE = {
-    f"train.{name}"
-    for name in (
-        *("recompute", "check_memory", "save_every", "eval_every", "sample_every", "sample_tokens"),
-        *("log_every", "max_skipped", "plot"),
-    )
-}
+ADJUSTABLE = {f"train.{name}" for name in ("recompute", "check_memory", "sample_tokens", "max_skipped", "plot")}
+ADJUSTABLE |= {f"train.{name}_every" for name in ("save", "eval", "sample", "log")}

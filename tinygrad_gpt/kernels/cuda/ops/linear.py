@@ -157,11 +157,9 @@ def dot_products_kernel(q: Array, k: Array) -> tuple[Array, VJP]:
 
 
 def _accepts_int8(x: Array, values: Array, rows: Array, columns: Array, mean: Array, bias: Array | None) -> bool:
-    if (
-        not all_real(x, rows, columns, mean, bias)
-        or values.dtype != np.int8
-        or (bias is not None and bias.shape != rows.shape)
-    ):
+    if not all_real(x, rows, columns, mean, bias) or values.dtype != np.int8:
+        return False
+    if bias is not None and bias.shape != rows.shape:
         return False
     return bool(values.shape == rows.shape + columns.shape and x.shape[-1:] == columns.shape == mean.shape)
 
