@@ -11,7 +11,7 @@ import pytest
 
 from tests.training import tiny
 from tinygrad_gpt.backend import choose_device
-from tinygrad_gpt.cli import COMMANDS, main
+from tinygrad_gpt.cli import COMMANDS, main, options
 from tinygrad_gpt.generation import Sampler
 from tinygrad_gpt.models import load_model
 from tinygrad_gpt.text import terminal
@@ -86,6 +86,12 @@ def test_int8_samples_and_scores_about_the_same(cli, greedy):
 
     assert 0 < abs(loss("--quantize=int8") - loss()) < 0.02
     assert len(greedy("--quantize=int8", "--prompt=the", "--max-new-tokens=5").out) == 9
+
+
+def test_weights_are_narrowed_by_default_only_where_that_loses_nothing(home, tmp_path):
+    load_model(home / "run").to("bfloat16").save_pretrained(tmp_path)
+    found = [options.open_model(str(folder), "cpu", options.IF_EXACT).quantized for folder in (home / "run", tmp_path)]
+    assert found == [None, "bfloat16"]
 
 
 def test_a_run_on_standard_input_resumes_with_no_other_argument(cli, home, tmp_path):

@@ -180,4 +180,5 @@ def _report_prefill(model: Any, ids: list[int], seconds: float, cold: bool, rule
 
 
 def _report(name: str, count: int, seconds: float, remark: str = "") -> None:
-    print(f"{name}: {count} tokens in {seconds:.2f} s, {count / seconds:,.1f} tokens/s{remark}", file=sys.stderr)
+    tokens = "1 token" if count == 1 else f"{count} tokens"
+    print(f"{name}: {tokens} in {seconds:.2f} s, {count / seconds:,.1f} tokens/s{remark}", file=sys.stderr)

@@ -73,7 +73,7 @@ def _check_expressible(model: LanguageModel) -> tuple[FamilyFormat, Any, Tokeniz
         known = ", ".join(kind.__name__ for kind in formats)
         raise ValueError(f"GGUF export is not implemented for {type(model).__name__}, only for {known}")
     if model.quantized:
-        raise ValueError("our int8 layout is not llama.cpp's; export the float model with dtype q8_0")
+        raise ValueError("a quantized model cannot be exported; export the float model with dtype q8_0 or bfloat16")
     _, config = rebuilding.checked(model)
     varied = [name for name, value in format.gguf_only_values.items() if getattr(config, name) != value]
     for name in varied + format.beyond(config, config_class_of(type(model))):
