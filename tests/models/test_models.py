@@ -118,7 +118,7 @@ def test_a_model_learns_a_text_by_heart(make):
     assert model.generate(text[:2], len(text) - 2, temperature=0) == text
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "llama-untied"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_bfloat16_weights_that_were_stored_so_lose_nothing(kind):
     model, ids = tiny(kind).to("bfloat16").to("float32"), some_ids(4, 8)
     exact = model(ids).numpy()
@@ -127,7 +127,7 @@ def test_bfloat16_weights_that_were_stored_so_lose_nothing(kind):
     np.testing.assert_allclose(logits.numpy(), exact, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "llama-untied"])
 def test_int8_is_close_holds_no_float_matrix_and_refuses_training(kind, tmp_path):
     model, ids = tiny(kind), some_ids(4, 8)
     exact = model(ids).numpy()
