@@ -40,10 +40,9 @@ print(middle - start, time.perf_counter() - middle)
     return {"forward_seconds": round(forward, 3), "backward_seconds": round(backward, 3)}
 
 
-def one_token(*flags: str) -> Finished:
-    return run_python(
-        *COMMAND, "sample", PRETRAINED, "--prompt", "Hello", "--max-new-tokens", "1", "--device", "cpu", *flags
-    )
+def one_token(*flags: str, **variables: str) -> Finished:
+    prompt = ("--prompt", "Hello", "--max-new-tokens", "1")
+    return run_python(*COMMAND, "sample", PRETRAINED, *prompt, "--device", "cpu", *flags, variables=variables)
 
 
 def main() -> None:
@@ -56,8 +55,9 @@ def main() -> None:
         "sample, one token, int8": lambda: one_token("--quantize", "int8"),
     }
     results = {name: [measure() for _ in range(6)][1:] for name, measure in warm.items()}
-    with tempfile.TemporaryDirectory() as empty:
-        results["train, one step, cold kernel cache"] = [one_step(TINYGRAD_GPT_CACHE=empty)]
+    for name, cold in (("train, one step", one_step), ("sample, one token", one_token)):
+        with tempfile.TemporaryDirectory() as empty:
+            results[f"{name}, cold kernel cache"] = [cold(TINYGRAD_GPT_CACHE=empty)]
     figures = {
         name: {
             "seconds": round(statistics.median(run.seconds for run in runs), 3),
