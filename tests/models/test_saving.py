@@ -188,3 +188,29 @@ def test_a_tokenizer_does_not_get_the_template_of_the_one_it_replaces(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("old")
     CharTokenizer("ab").save(tmp_path)
     assert load_model(tmp_path).tokenizer.chat_template is None
+
+
+def test_a_hook_that_hands_its_output_back_only_watches(tmp_path):
+    (model := tiny()).blocks[0].register_forward_hook(lambda _, __, output: output)
+    model.save_pretrained(tmp_path)
+    np.testing.assert_allclose(load_model(tmp_path)(IDS).numpy(), model(IDS).numpy(), atol=1e-6)
+
+
+def test_adapters_that_are_switched_off_are_not_merged(tmp_path):
+    for name, weight in nn.add_lora(model := tiny(), 2).named_parameters():
+        if "lora_b" in name:
+            nn.init.normal_(weight)
+    with nn.lora_disabled():
+        model.save_pretrained(tmp_path)
+    np.testing.assert_array_equal(load_model(tmp_path)(IDS).numpy(), tiny()(IDS).numpy())
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja", "generation_config.json"])
+def test_a_stray_side_file_is_neither_lost_nor_adopted(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    model = byte_model()
+    saves = [model.save_pretrained, lambda folder: save_adapter(nn.add_lora(model, 2), folder, "some/model")]
+    for save in saves + [model.tokenizer.save] * (name != "generation_config.json"):
+        with pytest.raises(FileExistsError, match=name):
+            save(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]

@@ -162,3 +162,11 @@ def test_an_activation_in_place_writes_to_its_input_and_keeps_its_gradient(layer
         (x if inplace else y).sum().backward()
         results.append(((x if inplace else y).tolist(), weight.grad.tolist()))
     assert results[0] == results[1]
+
+
+def test_a_write_that_would_reach_the_model_in_pytorch_is_refused_on_a_copy():
+    state = (layer := nn.Linear(1, 1)).state_dict()
+    with pytest.raises(RuntimeError, match="named_state"):
+        state["weight"].copy_(tg.ones(1, 1))
+    state["weight"] += 1
+    assert state["weight"].item() == pytest.approx(layer.weight.item() + 1)

@@ -242,3 +242,11 @@ def test_a_changed_weight_that_is_pickled_works_in_another_process():
     code = "import pickle, sys; w = pickle.load(sys.stdin.buffer); (w * w).sum().backward(); print(w.grad.tolist())"
     done = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(weight), capture_output=True, timeout=120)
     assert done.stdout.strip() == b"[102.0, 102.0]", done.stderr
+
+
+def test_a_retained_gradient_follows_a_write():
+    y = Tensor([1.0], requires_grad=True) * 1
+    y.retain_grad()
+    y *= 2
+    (y * y).sum().backward()
+    assert y.grad.tolist() == [4]

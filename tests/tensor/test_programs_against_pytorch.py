@@ -30,6 +30,8 @@ A = B.clone().reshape(-1).reshape(n, n)
 A = B[[1, 0, *range(2, n)]]
 A += B
 A += 1
+A[lib.tensor(1)][0] = 3
+A[lib.tensor(0)].mul_(B[1].clone())
 A -= B[0]
 A *= B
 A *= 0.5

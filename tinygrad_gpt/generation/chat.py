@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_gpt.backend.memory import is_lent
 from tinygrad_gpt.generation import request
 from tinygrad_gpt.generation.loop import Generation
 from tinygrad_gpt.generation.sampling import check_count
 from tinygrad_gpt.nn import KVCache, evaluating, lora
+from tinygrad_gpt.nn.patches import patches
 from tinygrad_gpt.tensor import Tensor, no_grad
+from tinygrad_gpt.tensor.hooks import HookHandle
 from tinygrad_gpt.text import TextStream
 from tinygrad_gpt.text.chat import ChatFormat
 
@@ -92,7 +95,8 @@ class Chat:
         A template may rewrite earlier turns, so only the ids that the two have in common are kept.
         """
         known, self._cached_ids = self._cached_ids, []
-        state = _state_of([lora.is_disabled.get(), *map(vars, self.model.modules())])
+        patched = [getattr(*place, None) for place in patches()]
+        state = _state_of([lora.is_disabled.get(), patched, *map(vars, self.model.modules())])
         before, self._cached_from = self._cached_from, state
         if before != self._cached_from or self._cache is None or self._cache.capacity < room:
             self._cache, known = request.cache_for(self.model, 1, max(FIRST_CAPACITY, 2 * room)), []
@@ -106,9 +110,11 @@ class Chat:
 
 
 def _state_of(value: object) -> list[object]:
-    """All that layers hold, with the time of each Tensor's last write. A hook's handle is false once removed."""
+    """All that layers hold, with the time of each Tensor's last write. What may change unseen never stays equal."""
     if isinstance(value, list | tuple | dict):
         return [each for item in (value.values() if isinstance(value, dict) else value) for each in _state_of(item)]
     if isinstance(value, Tensor):
-        return [id(value), value.version, value.version.changed]
-    return [value, bool(value)] if isinstance(value, Hashable) else [id(value)]
+        return [id(value), value.version, value.version.changed, value.version.lent, is_lent(value._data) and object()]
+    if isinstance(value, HookHandle):
+        return [value, value.hook, bool(value and value.has_replaced) and object()]
+    return [value] if isinstance(value, Hashable) else [id(value)]

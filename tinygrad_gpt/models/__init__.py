@@ -12,10 +12,10 @@ from tinygrad_gpt.models.language_model import LanguageModel
 from tinygrad_gpt.models.llama import Llama, LlamaBlock, LlamaConfig
 from tinygrad_gpt.models.llama_format import LlamaFormat
 from tinygrad_gpt.models.mistral import Mistral, MistralConfig
-from tinygrad_gpt.models.patches import remember_code
 from tinygrad_gpt.models.qwen import Qwen2, Qwen2Config, Qwen3, Qwen3Config
 from tinygrad_gpt.models.registry import register_model
 from tinygrad_gpt.models.weights import StoredWeights
+from tinygrad_gpt.nn.patches import remember_code
 
 remember_code()
 

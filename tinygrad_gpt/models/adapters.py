@@ -23,7 +23,7 @@ from tinygrad_gpt.text.model_settings import token_ids, tokenizer_settings
 from tinygrad_gpt.text.parsing import read_object, read_optional, write_object
 from tinygrad_gpt.text.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION, Source
 from tinygrad_gpt.text.tokenizer import ending_with, read_tokenizer
-from tinygrad_gpt.text.writing import check_ours, replacing
+from tinygrad_gpt.text.writing import check_no_strays, check_ours, replacing
 
 Model = TypeVar("Model", bound=nn.Module)
 PREFIX = "base_model.model."  # peft wraps a model twice
@@ -190,6 +190,10 @@ def write(model: Any, folder: Path, base: Source) -> None:
     if (folder / "config.json").exists():
         raise FileExistsError(f"{folder} holds a whole model; save the adapter in a folder of its own")
     check_ours(folder / ADAPTER_CONFIG, '"peft_type"')
+    if not (folder / ADAPTER_CONFIG).exists():
+        check_no_strays(
+            folder, (GENERATION, *(() if (folder / "tokenizer.json").exists() else sources.TOKENIZER_FILES))
+        )
     arrays = {}
     for name, adapter in adapters.items():
         arrays[f"{PREFIX}{name}.lora_A.weight"] = adapter.lora_a.numpy().astype(np.float32)

@@ -22,7 +22,7 @@ from tinygrad_gpt.text import Tokenizer, sources
 from tinygrad_gpt.text.parsing import read_object
 from tinygrad_gpt.text.sources import ADAPTER_CONFIG, WEIGHTS, Source, model_folder
 from tinygrad_gpt.text.tokenizer import SIGN
-from tinygrad_gpt.text.writing import check_ours, replacing
+from tinygrad_gpt.text.writing import check_no_strays, check_ours, replacing
 
 
 def load_model(source: Source, *, revision: str | None = None, **overrides: Any) -> Any:
@@ -168,6 +168,8 @@ def _holds_a_model(folder: Path) -> bool:
     for name in ("config.json", WEIGHTS):
         check_ours(folder / name)
     check_ours(folder / "tokenizer.json", SIGN)
+    has_tokenizer = (folder / "tokenizer.json").exists()
+    check_no_strays(folder, (sources.GENERATION, *(() if has_tokenizer else sources.TOKENIZER_FILES)))
     return False
 
 

@@ -13,9 +13,9 @@ from tinygrad_gpt.backend.context import reference
 from tinygrad_gpt.generation.cache_safety import is_library_class
 from tinygrad_gpt.models import registry
 from tinygrad_gpt.models.config import config_class_of, fields_of, fits_json, replaced, setting
-from tinygrad_gpt.models.patches import patches, unpatched
 from tinygrad_gpt.models.registry import Family
 from tinygrad_gpt.models.weights import Arrays
+from tinygrad_gpt.nn.patches import patches, unpatched
 from tinygrad_gpt.tensor import no_grad
 
 SAVED_APART = ("config", "tokenizer", "bos_token_id", "_eos_token_ids", "_metadata")
@@ -91,12 +91,19 @@ def checked(model: nn.Module) -> tuple[Family, Any]:
             place = f"a hook on {name or 'the model'}" if key == "_hooks" else f"{name}.{key}".lstrip(".")
             if name or key not in SAVED_APART:
                 (lost if is_option and fits_json(vars(layer)[key]) else doubtful).append(place)
-    if lost or (doubtful and not _same_logits(model, twin)):
+    if lost or (doubtful and (not _same_logits(model, twin) or _has_steering_hook(model, twin))):
         raise ValueError(
             f"{' or '.join((lost or doubtful)[:6])} is not what {type(model).__name__}'s config builds, so it would "
             "load as another model. Undo the change, or make it in the __init__ of a subclass with @register_model"
         )
     return family, config
+
+
+def _has_steering_hook(model: nn.Module, twin: nn.Module) -> bool:
+    """One that has replaced a value may do so for some tokens only, which a small input would miss."""
+    pairs = zip(model.modules(), twin.modules(), strict=True)
+    added = [handle for own, built in pairs for handle in list(filter(None, own._hooks))[len(built._hooks) :]]
+    return any(handle.has_replaced for handle in added if handle.when.endswith("forward"))
 
 
 def _outline(model: nn.Module) -> dict[str, object]:
@@ -155,5 +162,6 @@ def merged_weights(model: nn.Module, weights: Arrays | None = None) -> Arrays:
         weights = {name: widened(array) for name, array in weights.items()}
     for name, adapter in adapters.items():
         update = weights.pop(f"{name}.lora_b") @ weights.pop(f"{name}.lora_a") * adapter.scale
-        weights[f"{name}.weight"] = weights[f"{name}.weight"] + update
+        if not nn.lora.is_disabled.get():
+            weights[f"{name}.weight"] = weights[f"{name}.weight"] + update
     return weights

@@ -243,7 +243,10 @@ class Module(PyTorchNames):
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of every Parameter and Buffer, by name."""
-        return {name: Tensor(tensor) for name, tensor in self.named_state().items()}
+        copies = {name: Tensor(tensor) for name, tensor in self.named_state().items()}
+        for each in copies.values():
+            each.version.is_snapshot = True
+        return copies
 
     def load_state_dict(self, state_dict: Mapping[str, Operand], strict: bool = True) -> Unmatched:
         """Copy in the values. If a shape is off, or with `strict` a name, raise and change nothing."""

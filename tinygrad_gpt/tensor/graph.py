@@ -58,7 +58,7 @@ def walk(root: Node, grad: Array, retain_graph: bool = False, since: int = -1) -
 def propagate(node: Node) -> None:
     """One step of the chain rule: from this node's gradient to its inputs'."""
     backward, grad = node.backward, node.grad
-    if callable(backward):
+    if callable(backward):  # one function for all the inputs, as a kernel has. `multiply` has one for each
         for source, part, is_new in backward(grad, node.inputs):
             receive(source, part, node.op, is_new)
         return

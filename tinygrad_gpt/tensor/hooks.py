@@ -15,7 +15,7 @@ class HookHandle:
     It holds the hook itself, so it still works on a layer that took the hook over.
     """
 
-    has_replaced = False  # has the hook ever returned something or written to a Tensor, and not only watched?
+    has_replaced = False  # has the hook ever returned something new or written to a Tensor, and not only watched?
 
     def __init__(self, hook: Hook, when: str = "backward", with_kwargs: bool = False) -> None:
         if not callable(hook):
@@ -27,7 +27,9 @@ class HookHandle:
         before = now()
         answer = None if self.hook is None else self.hook(*arguments)  # an earlier hook may have removed it
         written = (x.version.changed > before for x in leaves(arguments) if isinstance(x, Tensor))
-        self.has_replaced = self.has_replaced or answer is not None or any(written)
+        returned = list(leaves(answer)) if answer is not None else []
+        is_new = list(map(id, returned)) != list(map(id, leaves(arguments)))[-len(returned) :] and bool(returned)
+        self.has_replaced = self.has_replaced or is_new or any(written)
         return answer
 
     def remove(self) -> None:

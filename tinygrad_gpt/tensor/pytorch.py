@@ -38,6 +38,20 @@ def _copy_(x: Tensor, src: Any) -> Tensor:
     return x
 
 
+def _not_on_a_snapshot(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """In PyTorch such a write would reach the model."""
+
+    def method(x: Tensor, *others: Any, **options: Any) -> Tensor:
+        if x.version.is_snapshot:
+            raise RuntimeError(
+                "state_dict() gives copies, so this write would not reach the model. Write to "
+                "model.named_state()[name] under no_grad(), or set state[name] = ... and call load_state_dict(state)"
+            )
+        return write(x, *others, **options)
+
+    return method
+
+
 def _requires_grad_(x: Tensor, requires_grad: bool = True) -> Tensor:
     x.requires_grad = requires_grad
     return x
@@ -95,12 +109,15 @@ METHODS |= {
     "sub": lambda x, other, *, alpha=1: x - (other if alpha == 1 else alpha * other),
     "addcmul": lambda x, a, b, *, value=1: x + value * a * b,
     "addcdiv": lambda x, a, b, *, value=1: x + value * a / b,
+}
+WRITES = {
     **{f"{name}_": in_place(_calling(name)) for name in IN_PLACE.split()},
     **dict.fromkeys(("copy_", "fill_"), _copy_),
     "zero_": lambda x: _copy_(x, 0),
     "normal_": lambda x, mean=0.0, std=1.0: _copy_(x, mean + std * randn_like(x)),
     "uniform_": lambda x, a=0.0, b=1.0: _copy_(x, a + (b - a) * rand_like(x)),
 }
+METHODS |= {name: _not_on_a_snapshot(write) for name, write in WRITES.items()}
 REFUSED = {
     **{f"{name}_": f"write `x = x.{name}(...)`" for name in ("detach", "squeeze", "unsqueeze", "transpose")},
     "repeat": "PyTorch's is our tile, and numpy's is our repeat_interleave",

@@ -71,6 +71,7 @@ class Version:
     replaced = -1  # the same, by an optimizer or a load, after which the graphs that used them refuse backward()
     lent = -1  # when `.data` last gave the array out
     is_gradient = False  # any backward pass may add to it
+    is_snapshot = False  # `state_dict` made it
     views: dict[int, tuple[weakref.ref[Tensor], int]] | None = None  # by id: each, and which of them share a graph
 
 

@@ -149,6 +149,8 @@ def _take_over(x: Tensor, new: Tensor) -> None:
             "this would write to a leaf that needs a gradient, such as a weight. To change it, write under no_grad(); "
             "for a new Tensor, write `x = x + y` or start from x.copy()"
         )
+    if x.node and new.node:
+        new.node.retained, x.node.retained = x.node.retained, None
     if _is_alone(x):
         x._data, x.node, x.version = new._data, new.node, new.version
         x.version.changed = now()

@@ -15,7 +15,7 @@ from tinygrad_gpt.text.chat import ChatFormat, Message, check_arguments
 from tinygrad_gpt.text.model_settings import end_tokens, spelling, tokenizer_settings
 from tinygrad_gpt.text.parsing import read_optional, write_object
 from tinygrad_gpt.text.sources import GENERATION, TOKENIZER_FILES, Source, model_folder
-from tinygrad_gpt.text.writing import check_ours, replacing
+from tinygrad_gpt.text.writing import check_no_strays, check_ours, replacing
 
 Ids = NDArray[np.integer[Any]]
 LEARNED = ("char", "bpe")  # from the text that they will encode
@@ -143,7 +143,8 @@ class Tokenizer:
     def save(self, folder: Source) -> None:
         """Files of a tokenizer that it replaces are deleted, since they would outrank its own."""
         check_ours(path := Path(folder).expanduser() / "tokenizer.json", SIGN)
-        with replacing(path.parent, TOKENIZER_FILES if path.exists() else ()) as aside:
+        check_no_strays(path.parent, () if path.exists() else TOKENIZER_FILES)
+        with replacing(path.parent, TOKENIZER_FILES) as aside:
             (aside / path.name).write_text(self.description, encoding="utf-8")
             if self.settings:
                 write_object(aside / "tokenizer_config.json", self.settings)

@@ -51,6 +51,12 @@ def check_ours(path: Path, sign: str | None = None) -> None:
     raise FileExistsError(f"{path} was not written by tinygrad_gpt, and would be lost; remove it, or write elsewhere")
 
 
+def check_no_strays(folder: Path, patterns: Iterable[str]) -> None:
+    """For files that would be overwritten, or be read as a part of what is about to be written."""
+    if path := next((path for pattern in patterns for path in folder.glob(pattern)), None):
+        raise FileExistsError(f"{path} would be lost, or be read with what is saved; remove it, or write elsewhere")
+
+
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk. Not every file system can."""
     with contextlib.suppress(PermissionError):  # as for a folder on Windows

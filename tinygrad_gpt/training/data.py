@@ -192,6 +192,8 @@ def describe_examples(corpus: Corpus, context: int, cut: bool = False) -> str:
     if too_long := int((corpus.examples[:, 2] - corpus.examples[:, 0] > context + 1).sum()):
         how = "cut to fit" if cut else "in several rows of"
         text += f", {too_long:,} of them {how} {context} tokens (the longest needs {corpus.longest_example:,})"
+    if long_prompts := int((corpus.examples[:, 1] - corpus.examples[:, 0] > context).sum()):
+        text += f"; for {long_prompts:,}, a row has room only for the end of the prompt"
     return text
 
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from tinygrad_gpt.generation.cache_safety import is_plain, why_not_cached
 from tinygrad_gpt.models import LanguageModel
-from tinygrad_gpt.models.patches import patches
 from tinygrad_gpt.nn.attention import SelfAttention
 from tinygrad_gpt.nn.history import LooksBack
+from tinygrad_gpt.nn.patches import patches
 from tinygrad_gpt.text.batches import Dataset, Span, count_targets
 from tinygrad_gpt.text.token_files import Corpus
 

@@ -138,7 +138,9 @@ def _as_part(part: Any, device: str) -> Any:
     array = part.to(device) if isinstance(part, Tensor) else Tensor(part, device=device)
     if array.size and array.dtype.kind not in "biu":
         raise IndexError(f"an index must be whole numbers or a mask; got dtype {array.dtype}")
-    return array.to("int64") if array.dtype != bool else array if array.ndim else bool(array)
+    if not array.ndim:  # as in PyTorch, a lone number picks a view, so that `grid[i][0] = 5` writes to the grid
+        return array.item()
+    return array if array.dtype == bool else array.to("int64")
 
 
 def _axes_covered(part: Any) -> int:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tinygrad_gpt import nn
+from tinygrad_gpt.nn.module import Module
 from tinygrad_gpt.tensor import op
 
 OWN_CODE = {*sys.stdlib_module_names, "tinygrad_gpt", "numpy"}
@@ -18,9 +18,7 @@ def remember_code() -> None:
     for name, file in list(sys.modules.items()):
         members = vars(file).values() if file and name.startswith("tinygrad_gpt.") else ()
         classes = [x for x in members if isinstance(x, type) and x.__module__ == name]
-        if name.startswith(("tinygrad_gpt.tensor", "tinygrad_gpt.nn")) or any(
-            issubclass(x, nn.Module) for x in classes
-        ):
+        if name.startswith(("tinygrad_gpt.tensor", "tinygrad_gpt.nn")) or any(issubclass(x, Module) for x in classes):
             for owner in (file, *classes, *(x for x in members if isinstance(x, op))):
                 code = {key: value for key, value in _members(owner).items() if callable(value)}
                 _stock[owner] = {key: LOST if _is_a_users(value) else value for key, value in code.items()}
