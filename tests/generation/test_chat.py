@@ -94,19 +94,29 @@ CHANGES = {
     "a layer": lambda model, _: setattr(model.blocks[0], "attention_norm", nn.RMSNorm(16)),
     "adapters": lambda model, _: adapt(model),
     "a window": lambda model, _: model.blocks[0].attention.set_window(2),
-    "a hook that is removed": lambda _, handle: handle.remove(),
+    "a write to .data": lambda model, _: model.blocks[0].attention.v_proj.weight.data.fill(0.5),
+    "a patch": lambda _, patch: patch.setattr(nn.functional, "rms_norm", lambda x, *_, **__: x),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_model_that_has_changed_reads_the_conversation_again(change):
-    def negated(_, __, output):
-        return -output
+def test_a_model_that_has_changed_reads_the_conversation_again(change, monkeypatch):
+    assert_notices(model := talker(), lambda: CHANGES[change](model, monkeypatch))
 
-    chat, negated.cache_safe = Chat(model := talker()), True
-    handle = model.token_embedding.register_forward_hook(negated)
-    chat.reply(TURNS[0], 4, **SEEDED)
-    CHANGES[change](model, handle)
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_so_does_one_that_a_hook_steers(is_removed):
+    def steer(_, __, output):
+        return output * strengths[-1]
+
+    model, strengths, steer.cache_safe = talker(), [-1], True
+    handle = model.token_embedding.register_forward_hook(steer)
+    assert_notices(model, handle.remove if is_removed else lambda: strengths.append(3))
+
+
+def assert_notices(model, change):
+    (chat := Chat(model)).reply(TURNS[0], 4, **SEEDED)
+    change()
     chat.reply(TURNS[1], 4, **SEEDED)
     expected = model.generate(chat.last.prompt, 4, use_cache=False, **SEEDED)
     assert chat.last.log_probs == pytest.approx(expected.log_probs, abs=1e-4)

@@ -43,6 +43,9 @@ NOT_HELD = {  # by the name that the error must give
         m.blocks[0].attention, "distance_bias", Tensor(np.eye(1, 64))
     ),
     r"a hook on blocks\.0": lambda m, _: m.blocks[0].register_forward_hook(lambda _, __, y: y * 1.01),
+    r"a hook on blocks\.1": lambda m, _: m.blocks[1].register_forward_hook(
+        lambda _, __, y: y * Tensor(np.arange(y.shape[1])[:, None] < 40)  # it spares a short input
+    ),
     "a hook on head": lambda m, _: m.head.register_forward_pre_hook(lambda _, x: -x[0]),
     r"blocks\.1\.forward": lambda m, _: setattr(m.blocks[1], "forward", lambda x, **_: x),
     r"FeedForward\.forward": lambda _, patch: patch.setattr(nn.FeedForward, "forward", lambda _, x: x),

@@ -191,9 +191,8 @@ def write(model: Any, folder: Path, base: Source) -> None:
         raise FileExistsError(f"{folder} holds a whole model; save the adapter in a folder of its own")
     check_ours(folder / ADAPTER_CONFIG, '"peft_type"')
     if not (folder / ADAPTER_CONFIG).exists():
-        check_no_strays(
-            folder, (GENERATION, *(() if (folder / "tokenizer.json").exists() else sources.TOKENIZER_FILES))
-        )
+        has_tokenizer = (folder / "tokenizer.json").exists()
+        check_no_strays(folder, () if has_tokenizer else (GENERATION, *sources.TOKENIZER_FILES))
     arrays = {}
     for name, adapter in adapters.items():
         arrays[f"{PREFIX}{name}.lora_A.weight"] = adapter.lora_a.numpy().astype(np.float32)
