@@ -33,6 +33,7 @@ def prepare(case: Case, side: str, device: str) -> Work:
 
     def generate() -> float | None:
         stamps = _Stamps()
+        prompts[0][0] += 1  # it keeps the keys and values of a prompt that it has seen, and would not read it again
         pipeline.generate(openvino.Tensor(np.array(prompts)), streamer=stamps, max_new_tokens=count, ignore_eos=True)
         assert len(stamps.moments) == count
         return decode_seconds(stamps.moments)

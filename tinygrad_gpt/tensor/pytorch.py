@@ -110,7 +110,7 @@ METHODS |= {
     "addcmul": lambda x, a, b, *, value=1: x + value * a * b,
     "addcdiv": lambda x, a, b, *, value=1: x + value * a / b,
 }
-WRITES: dict[str, Callable[..., Tensor]] = {
+WRITES: dict[str, Any] = {
     **{f"{name}_": in_place(_calling(name)) for name in IN_PLACE.split()},
     **dict.fromkeys(("copy_", "fill_"), _copy_),
     "zero_": lambda x: _copy_(x, 0),
