@@ -150,7 +150,8 @@ def test_a_name_that_looks_like_a_path_is_never_sent(hub, name):
     assert hub.requests == []
 
 
-def test_with_a_revision_any_name_is_a_hub_id(hub):
+def test_with_a_revision_any_name_is_a_hub_id(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # `make demo` leaves a folder runs/, and a name below a real folder is never sent
     with pytest.raises(FileNotFoundError, match="could not be fetched"):
         load_model("runs/other@main")
     assert hub.requests
