@@ -185,6 +185,8 @@ def stepper_for(name, dtype, changes):
     recipe = building.resolve(recipe.replace({"train.accumulate": min(2, recipe.train.accumulate)}), model, False)
 
     class Zeros:
+        examples = None
+
         def training_spans(self, seed, first, rows):
             return [Span(0, 1, recipe.train.context + 1)] * rows
 
