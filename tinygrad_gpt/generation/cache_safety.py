@@ -108,8 +108,7 @@ class Watch:
                 f"a {kind} kept nothing in the cache, which it finds only inside the model's features(). "
                 "Move it there, or set `cache_safe = True` on it if generation does not use it"
             )
-        handles = [x for module in self.modules if module._hooks for x in module._hooks if x]
-        hooks = [x.hook for x in handles if x.has_replaced and x.when.endswith("forward")]
+        hooks = [x.hook for module in self.modules if module._hooks for x in module._hooks if x.steers]
         if not all(getattr(hook, "cache_safe", False) for hook in hooks):
             return (
                 "a hook replaces or writes to a value, and might look at earlier tokens. If it treats each token "

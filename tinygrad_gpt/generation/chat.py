@@ -116,5 +116,5 @@ def _state_of(value: object) -> list[object]:
     if isinstance(value, Tensor):
         return [id(value), value.version, value.version.changed, value.version.lent, is_lent(value._data) and object()]
     if isinstance(value, HookHandle):
-        return [value, value.hook, bool(value and value.has_replaced) and object()]
+        return [value, value.hook, value.steers and object()]
     return [value] if isinstance(value, Hashable) else [id(value)]

@@ -103,7 +103,7 @@ def _has_steering_hook(model: nn.Module, twin: nn.Module) -> bool:
     """One that has replaced a value may do so for some tokens only, which a small input would miss."""
     pairs = zip(model.modules(), twin.modules(), strict=True)
     added = [handle for own, built in pairs for handle in list(filter(None, own._hooks))[len(built._hooks) :]]
-    return any(handle.has_replaced for handle in added if handle.when.endswith("forward"))
+    return any(handle.steers for handle in added)
 
 
 def _outline(model: nn.Module) -> dict[str, object]:

@@ -27,10 +27,13 @@ class HookHandle:
         before = now()
         answer = None if self.hook is None else self.hook(*arguments)  # an earlier hook may have removed it
         written = (x.version.changed > before for x in leaves(arguments) if isinstance(x, Tensor))
-        returned = list(leaves(answer)) if answer is not None else []
-        is_new = list(map(id, returned)) != list(map(id, leaves(arguments)))[-len(returned) :] and bool(returned)
-        self.has_replaced = self.has_replaced or is_new or any(written)
+        self.has_replaced = self.has_replaced or _is_new(answer, arguments) or any(written)
         return answer
+
+    @property
+    def steers(self) -> bool:
+        """Is it still on, and has it changed a value of a forward pass?"""
+        return bool(self) and self.has_replaced and self.when.endswith("forward")
 
     def remove(self) -> None:
         self.hook = None
@@ -43,6 +46,12 @@ class HookHandle:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+def _is_new(answer: Any, arguments: tuple[Any, ...]) -> bool:
+    """Not if the hook only handed back its last arguments, such as the output."""
+    returned = [] if answer is None else [id(x) for x in leaves(answer)]
+    return bool(returned) and returned != [id(x) for x in leaves(arguments)][-len(returned) :]
 
 
 def retain_grad(x: Tensor) -> None:

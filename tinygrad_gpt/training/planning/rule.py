@@ -1,6 +1,6 @@
 """The rule behind `--minutes`: every setting as a formula of the text's size and the FLOPs that the time allows.
 
-docs/training.md explains the formulas, and docs/performance.md gives the runs that they were checked on.
+docs/training.md explains the formulas, and docs/performance.md gives a run that they planned.
 """
 
 import math
